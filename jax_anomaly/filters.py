@@ -1,0 +1,62 @@
+"""Filters over the height and width of (b, h, w, ...) arrays. Edges repeat their last pixel."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+Maps = Float[Array, "b h w *c"]
+
+
+def median(x: Maps, size: int) -> Maps:
+    """The median of each `size` x `size` window.
+
+    A sorting network of element-wise minima and maxima, which vectorises where a sort does not.
+    """
+    if size % 2 == 0:
+        raise ValueError(f"size must be odd, not {size}")
+    values = [window for rows in _shifts(x, 1, size) for window in _shifts(rows, 2, size)]
+    for i, j in _comparisons(len(values)):
+        values[i], values[j] = jnp.minimum(values[i], values[j]), jnp.maximum(values[i], values[j])
+    return values[len(values) // 2]
+
+
+def gaussian(x: Maps, sigma: float, radius: int | None = None) -> Maps:
+    """Gaussian blur, cut off at `radius` (default 4σ)."""
+    if sigma == 0:
+        return x
+    radius = int(4 * sigma + 0.5) if radius is None else radius
+    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    weights /= weights.sum()
+    for axis in (1, 2):
+        taps = zip(weights.tolist(), _shifts(x, axis, len(weights)), strict=True)
+        x = jnp.asarray(sum(weight * shifted for weight, shifted in taps))
+    return x
+
+
+def ssim(x: Maps, y: Maps, sigma: float = 1.5, data_range: float = 2.0) -> Maps:
+    """Structural similarity at each pixel, in a Gaussian window (Wang et al. 2004)."""
+    stacked = jnp.concatenate([x, y, x * x + y * y, x * y])
+    mx, my, squares, product = jnp.split(gaussian(stacked, sigma, int(3.5 * sigma + 0.5)), 4)
+    c1, c2 = (0.01 * data_range) ** 2, (0.03 * data_range) ** 2
+    luminance = (2 * mx * my + c1) / (mx * mx + my * my + c1)
+    return luminance * (2 * (product - mx * my) + c2) / (squares - mx * mx - my * my + c2)
+
+
+def _shifts(x: Array, axis: int, size: int) -> list[Array]:
+    padding = [(size // 2, size // 2) if a == axis else (0, 0) for a in range(x.ndim)]
+    padded = jnp.pad(x, padding, "edge")
+    before = (slice(None),) * axis
+    return [padded[(*before, slice(i, i + x.shape[axis]))] for i in range(size)]
+
+
+def _comparisons(n: int) -> Iterator[tuple[int, int]]:
+    """Batcher's merge exchange (Knuth, TAOCP 3, algorithm 5.2.2M)."""
+    top = p = 2 ** (n - 1).bit_length() // 2
+    while p:
+        q, r, d = top, 0, p
+        while d:
+            yield from ((i, i + d) for i in range(n - d) if i & p == r)
+            d, q, r = q - p, q // 2, p
+        p //= 2

@@ -1,0 +1,165 @@
+"""The guided-diffusion U-Net (Dhariwal and Nichol 2021), from laptop size to the paper's."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Real
+
+
+class GroupNorm(nn.Module):
+    """Group normalisation as one reduction over pixels and one multiply-add.
+
+    Statistics are float32 whatever the input's type.
+    """
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b h w c"]:
+        batch, *_, channels = x.shape
+        groups = math.gcd(32, channels)
+        scale = self.param("scale", nn.initializers.ones, (channels,))
+        bias = self.param("bias", nn.initializers.zeros, (channels,))
+
+        def group_mean(values: Array) -> Array:
+            means = values.mean((1, 2)).reshape(batch, groups, -1).mean(-1)
+            return jnp.repeat(means, channels // groups, axis=1)
+
+        wide = x.astype(jnp.float32)
+        mean = group_mean(wide)
+        variance = jnp.maximum(group_mean(wide * wide) - mean * mean, 0)
+        gain = scale[None] * jax.lax.rsqrt(variance + 1e-5)
+        shift = bias[None] - mean * gain
+        return (wide * gain[:, None, None] + shift[:, None, None]).astype(x.dtype)
+
+
+def _resample(x: Array, direction: str | None) -> Array:
+    b, h, w, c = x.shape
+    if direction == "down":
+        return x.reshape(b, h // 2, 2, w // 2, 2, c).mean((2, 4))
+    if direction == "up":
+        doubled = jnp.broadcast_to(x[:, :, None, :, None], (b, h, 2, w, 2, c))
+        return doubled.reshape(b, 2 * h, 2 * w, c)
+    return x
+
+
+class ResidualBlock(nn.Module):
+    """Two 3x3 convolutions with the time added between them, optionally resampling first."""
+
+    width: int
+    resample: str | None = None
+
+    @nn.compact
+    def __call__(self, x: Array, time: Array) -> Array:
+        conv = partial(nn.Conv, self.width, (3, 3), dtype=x.dtype)
+        h = _resample(nn.silu(GroupNorm(name="norm1")(x)), self.resample)
+        h = conv(name="conv1")(h)
+        h += nn.Dense(self.width, dtype=x.dtype, name="time")(time)[:, None, None]
+        h = nn.silu(GroupNorm(name="norm2")(h))
+        h = conv(kernel_init=nn.initializers.zeros, name="conv2")(h)
+        x = _resample(x, self.resample)
+        if x.shape[-1] != self.width:
+            x = nn.Dense(self.width, dtype=x.dtype, name="shortcut")(x)
+        return x + h
+
+
+class Attention(nn.Module):
+    """Self-attention over all pixels, with queries, keys and values laid out head by head."""
+
+    heads: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        b, h, w, c = x.shape
+        dense = partial(nn.Dense, dtype=x.dtype)
+        qkv = dense(3 * c, name="qkv")(GroupNorm(name="norm")(x))
+        q, k, v = jnp.split(qkv.reshape(b, h * w, self.heads, -1), 3, axis=-1)
+        attended = jax.nn.dot_product_attention(q, k, v).reshape(x.shape)
+        return x + dense(c, kernel_init=nn.initializers.zeros, name="out")(attended)
+
+
+class UNet(nn.Module):
+    """Maps images and a time step to an image of the same shape.
+
+    Attributes:
+        width: channels at the first level.
+        multipliers: each level's channels, as a multiple of `width`.
+        blocks: residual blocks per level on the way down; the way up has one more.
+        attention_levels: the levels, counted from 0, that attend. The middle always does.
+        heads: attention heads.
+        fold: the side of the pixel squares that the stem folds into channels. CPU convolutions
+            are inefficient on few channels, and folding by 2 quarters the work.
+        resampling_blocks: change resolution inside a residual block, as the paper does,
+            and not by bare pooling and repetition.
+        dtype: the type to compute in. Weights and the output are float32.
+    """
+
+    width: int = 32
+    multipliers: Sequence[int] = (1, 2, 2)
+    blocks: int = 1
+    attention_levels: Sequence[int] = ()
+    heads: int = 2
+    fold: int = 1
+    resampling_blocks: bool = True
+    dtype: DTypeLike = jnp.float32
+
+    @property
+    def stride(self) -> int:
+        """The number that an input's height and width must be multiples of."""
+        return self.fold * 2 ** (len(self.multipliers) - 1)
+
+    @nn.compact
+    def __call__(
+        self, images: Float[Array, "b h w c"], t: Real[Array, " b"]
+    ) -> Float[Array, "b h w c"]:
+        b, h, w, c = images.shape
+        if h % self.stride or w % self.stride:
+            raise ValueError(f"this U-Net needs sides that divide by {self.stride}, not {h}x{w}")
+        time = self._embed(t)
+
+        def block(x: Array, level: int) -> Array:
+            x = ResidualBlock(self.width * self.multipliers[level])(x, time)
+            return Attention(self.heads)(x) if level in self.attention_levels else x
+
+        def resample(x: Array, direction: str) -> Array:
+            if self.resampling_blocks:
+                return ResidualBlock(x.shape[-1], direction)(x, time)
+            return _resample(x, direction)
+
+        f, levels = self.fold, range(len(self.multipliers))
+        x = images.astype(self.dtype).reshape(b, h // f, f, w // f, f, c).swapaxes(2, 3)
+        x = x.reshape(b, h // f, w // f, f * f * c)
+        x = nn.Conv(self.width * self.multipliers[0], (3, 3), dtype=self.dtype, name="stem")(x)
+        skips = [x]
+        for level in levels:
+            for _ in range(self.blocks):
+                skips.append(x := block(x, level))
+            if level != levels[-1]:
+                skips.append(x := resample(x, "down"))
+
+        x = ResidualBlock(x.shape[-1])(x, time)
+        x = Attention(self.heads)(x)
+        x = ResidualBlock(x.shape[-1])(x, time)
+
+        for level in reversed(levels):
+            for _ in range(self.blocks + 1):
+                x = block(jnp.concatenate([x, skips.pop()], axis=-1), level)
+            if level:
+                x = resample(x, "up")
+
+        x = nn.silu(GroupNorm(name="norm")(x))
+        zeros = nn.initializers.zeros
+        x = nn.Conv(f * f * c, (3, 3), dtype=self.dtype, kernel_init=zeros, name="head")(x)
+        x = x.reshape(b, h // f, w // f, f, f, c).swapaxes(2, 3)
+        return x.reshape(images.shape).astype(jnp.float32)
+
+    def _embed(self, t: Array) -> Array:
+        half = self.width // 2
+        angles = jnp.outer(t, jnp.exp(jnp.arange(half) * -(math.log(10_000) / half)))
+        time = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+        for name in ("time1", "time2"):
+            time = nn.silu(nn.Dense(4 * self.width, dtype=self.dtype, name=name)(time))
+        return time

@@ -1,0 +1,124 @@
+"""Noise fields with one signature: `noise_fn(key, shape, t)`."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+NoiseFn = Callable[[Array, Sequence[int], ArrayLike], Array]
+GradientFn = Callable[[Array, Array, Array], tuple[Array, Array, Array]]
+
+_STRETCH, _SQUISH, _NORM = -1 / 6, 1 / 3, 103
+_SIDE_CORNERS = ((1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 0), (1, 0, 1), (0, 1, 1))
+
+
+def gaussian(key: Array, shape: Sequence[int], t: ArrayLike = 0) -> Float[Array, "b h w c"]:
+    """Standard normal noise. `t` is ignored."""
+    return jax.random.normal(key, tuple(shape), jnp.float32)
+
+
+def simplex(
+    key: Array,
+    shape: Sequence[int],
+    t: ArrayLike = 0,
+    octaves: int = 6,
+    persistence: ArrayLike = 0.8,
+    period: ArrayLike = 64.0,
+) -> Float[Array, "b h w c"]:
+    """Multi-octave OpenSimplex noise, an independent field for each image and channel.
+
+    The sum over octaves k of `persistence**k * opensimplex((column, row, t) * 2**k / period)`.
+    It is not normalised: with the defaults its deviation is 0.507 (Wyatt et al. 2022).
+
+    Args:
+        key: PRNG key.
+        shape: (images, height, width, channels).
+        t: position along the third axis; a scalar or one value per image.
+        octaves: number of layers, each with half the period of the one before.
+        persistence: ratio of the amplitudes of successive octaves.
+        period: lattice spacing of the first octave, in pixels.
+    """
+    if len(shape) != 4:
+        raise ValueError(f"shape must be (images, height, width, channels), not {tuple(shape)}")
+    images, height, width, channels = shape
+    # Channels lead so that the innermost, vectorised axis is a row of pixels.
+    column = jnp.arange(width, dtype=jnp.float32).reshape(1, 1, 1, width)
+    row = jnp.arange(height, dtype=jnp.float32).reshape(1, 1, height, 1)
+    depth = jnp.asarray(t, jnp.float32).reshape(-1, 1, 1, 1)
+
+    def add_octave(field: Array, octave: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        seeds, frequency, amplitude = octave
+        point = (axis * frequency for axis in (column, row, depth))
+        return field + amplitude * opensimplex(_hashed_gradients(seeds), *point), None
+
+    k = jnp.arange(octaves, dtype=jnp.float32)
+    seeds = jax.random.bits(key, (octaves, images, channels, 1, 1), jnp.uint32)
+    # Zeros made from the inputs vary across devices as they do, which shard_map requires.
+    zeros = jnp.broadcast_to(0.0 * seeds[0] * depth, (images, channels, height, width))
+    field, _ = jax.lax.scan(add_octave, zeros, (seeds, 2**k / period, persistence**k))
+    return field.transpose(0, 2, 3, 1)
+
+
+def shared(noise_fn: NoiseFn) -> NoiseFn:
+    """Give every image the same draw, so that its result does not depend on its batch."""
+
+    def draw(key: Array, shape: Sequence[int], t: ArrayLike) -> Array:
+        return jnp.broadcast_to(noise_fn(key, (1, *shape[1:]), jnp.ravel(t)[0]), tuple(shape))
+
+    return draw
+
+
+def opensimplex(gradient_fn: GradientFn, x: Array, y: Array, z: Array) -> Array:
+    """One octave of 3D OpenSimplex (Spencer 2014) at points that broadcast together.
+
+    `gradient_fn(i, j, k)` gives the gradient at integer lattice points. In place of the
+    original's case analysis, the kernel is summed over the nine points that matter most, which is
+    within 5e-4 RMS of it.
+    """
+    skew = (x + y + z) * _STRETCH
+    cell = [jnp.floor(axis + skew) for axis in (x, y, z)]
+    inside = [axis + skew - corner for axis, corner in zip((x, y, z), cell, strict=True)]
+    u, v, w = inside
+    unskew = (u + v + w) * _SQUISH
+    lattice = [corner.astype(jnp.int32) for corner in cell]
+
+    # The nearer end of the long diagonal, and the nearest points of two triples outside the cell.
+    far = jnp.where(u + v + w > 1.5, 1, 0)
+    largest = ((u >= v) & (u >= w), (v > u) & (v >= w), (w > u) & (w > v))
+    smallest = ((u < v) & (u < w), (v <= u) & (v < w), (w <= u) & (w <= v))
+    offsets = (
+        *_SIDE_CORNERS,
+        (far, far, far),
+        tuple(jnp.where(axis, 2, 0) for axis in largest),
+        tuple(jnp.where(axis, -1, 1) for axis in smallest),
+    )
+
+    total = jnp.zeros_like(unskew)
+    for offset in offsets:
+        shift = unskew - sum(offset) * _SQUISH
+        dx, dy, dz = (axis - step + shift for axis, step in zip(inside, offset, strict=True))
+        gx, gy, gz = gradient_fn(*(a + b for a, b in zip(lattice, offset, strict=True)))
+        kernel = jnp.maximum(2 - dx * dx - dy * dy - dz * dz, 0) ** 4
+        total += kernel * (gx * dx + gy * dy + gz * dz)
+    return total / _NORM
+
+
+def _hashed_gradients(seeds: Array) -> GradientFn:
+    """Pick among the 24 signs and placements of (11, 4, 4) by hashing, which needs no table."""
+
+    def gradient(i: Array, j: Array, k: Array) -> tuple[Array, Array, Array]:
+        i, j, k = (axis.astype(jnp.uint32) for axis in (i, j, k))
+        bits = seeds + i * 0x1DDE90C9 + j * 0x43C42E4D + k * 0x668B6E2F
+        bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+        bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D
+        long_axis = (((bits >> 13) & 0xFFFF) * 3) >> 16
+
+        def component(axis: int) -> Array:
+            length = jnp.where(long_axis == axis, jnp.float32(11), jnp.float32(4))
+            return jnp.where((bits >> (29 + axis)) & 1 == 1, -length, length)
+
+        return component(0), component(1), component(2)
+
+    return gradient

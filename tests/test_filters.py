@@ -1,0 +1,30 @@
+import jax
+import numpy as np
+import pytest
+from scipy import ndimage
+from skimage.metrics import structural_similarity
+
+from jax_anomaly import filters
+
+X, Y = np.random.default_rng(0).uniform(-1, 1, (2, 2, 19, 23)).astype(np.float32)
+
+
+@pytest.mark.parametrize("size", [1, 3, 5, 7])
+def test_median_matches_scipy(size):
+    expected = ndimage.median_filter(X, (1, size, size), mode="nearest")
+    np.testing.assert_array_equal(jax.jit(filters.median, static_argnums=1)(X, size), expected)
+
+
+@pytest.mark.parametrize("sigma", [0.0, 0.7, 2.0])
+def test_gaussian_matches_scipy(sigma):
+    expected = ndimage.gaussian_filter(X, (0, sigma, sigma), mode="nearest")
+    ours = jax.jit(filters.gaussian, static_argnums=1)(X, sigma)
+    np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_ssim_matches_skimage_away_from_the_edges():
+    _, expected = structural_similarity(
+        X[0], Y[0], data_range=2, gaussian_weights=True, use_sample_covariance=False, full=True
+    )
+    ours = jax.jit(filters.ssim)(X, Y)[0]
+    np.testing.assert_allclose(ours[5:-5, 5:-5], expected[5:-5, 5:-5], atol=1e-4)
