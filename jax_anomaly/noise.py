@@ -19,6 +19,11 @@ def gaussian(key: Array, shape: Sequence[int], t: ArrayLike = 0) -> Float[Array,
     return jax.random.normal(key, tuple(shape), jnp.float32)
 
 
+def none(key: Array, shape: Sequence[int], t: ArrayLike = 0) -> Float[Array, "b h w c"]:
+    """No noise: the denoiser then takes whatever is unusual in the image itself for noise."""
+    return jnp.zeros(tuple(shape), jnp.float32)
+
+
 def simplex(
     key: Array,
     shape: Sequence[int],

@@ -1,0 +1,3 @@
+from jax_anomaly.cli import run
+
+run()

@@ -1,0 +1,31 @@
+"""The `jax-anomaly` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from jax_anomaly.cli import arguments
+from jax_anomaly.errors import UserError, reason
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. Returns 0, or 2 after a user's mistake, which gets one line."""
+    args = arguments.parser().parse_args(argv)
+    from jax_anomaly.cli import commands  # after parsing, so that --help does not load JAX
+
+    try:
+        return getattr(commands, args.command.replace("-", "_"))(args) or 0
+    except UserError as error:
+        return commands.complain(str(error))
+    except OSError as error:
+        return commands.complain(reason(error))
+    except KeyboardInterrupt:
+        return 130
+
+
+def run() -> None:
+    """The entry point. It owns the process, so unlike the library it may change JAX's settings."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(cache, "jax-anomaly"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    sys.exit(main())

@@ -1,0 +1,92 @@
+"""The commands and their arguments. It imports nothing heavy."""
+
+import argparse
+from typing import NoReturn
+
+from jax_anomaly import __version__
+
+_DATA = "a folder of normal images or volumes, an MVTec-style folder, or an .npy or .npz file"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}: see `{self.prog} --help`\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    root = _Parser(
+        prog="jax-anomaly",
+        description="Learn what normal images look like, then find and outline what is not.",
+    )
+    root.add_argument("--version", action="version", version=__version__)
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, does: str, on_run: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=does, description=does.capitalize() + ".")
+        if on_run:
+            sub.add_argument("run", metavar="RUN", help="a run folder")
+        sub.add_argument(
+            "--set",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="override a setting; may be repeated",
+        )
+        return sub
+
+    def recipe(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("data", metavar="DATA", help=_DATA)
+        sub.add_argument("--method", help="default: anoddpm")
+        sub.add_argument("--preset", help="small (the default) or paper")
+        sub.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+
+    def out(sub: argparse.ArgumentParser, default: str | None = None) -> None:
+        hint = f"default: {default}" if default else "the folder for the results"
+        sub.add_argument("--out", metavar="DIR", required=not default, help=hint)
+
+    sub = command("demo", "train, calibrate and evaluate on generated images")
+    sub.add_argument("--workdir", metavar="RUN", default="runs/demo", help="default: runs/demo")
+
+    sub = command("train", "train on normal images, or resume, then calibrate")
+    recipe(sub)
+    sub.add_argument("--workdir", metavar="RUN", required=True, help="the run folder")
+
+    sub = command("evaluate", "measure a run on labelled images and write a report", on_run=True)
+    sub.add_argument("data", metavar="DATA", nargs="?", help="default: the run's own data")
+    out(sub, "RUN/evaluation")
+
+    sub = command("predict", "write verdicts, maps and masks for new images", on_run=True)
+    sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files or folders")
+    out(sub)
+    sub.add_argument("--threshold", metavar="X", type=float, help="a fixed pixel threshold")
+
+    sub = command("calibrate", "set the thresholds again, without training", on_run=True)
+    sub.add_argument("data", metavar="DATA", nargs="?", help="default: the same normal images")
+
+    sub = command("check", "say what a data set holds and what is wrong with it")
+    sub.add_argument("data", metavar="DATA", help=_DATA)
+
+    sub = command("preview", "picture what training will see")
+    recipe(sub)
+    out(sub)
+
+    sub = command("sweep", "plot the test figures against one setting, as analysis", on_run=True)
+    sub.add_argument("setting", choices=("depth", "period"))
+    sub.add_argument("data", metavar="DATA", nargs="?", help="default: the run's own data")
+    sub.add_argument("--values", metavar="X", type=float, nargs="+", help="the values to try")
+    out(sub, "RUN/sweeps/SETTING")
+
+    sub = command("sample", "generate images from pure noise", on_run=True)
+    out(sub)
+    sub.add_argument("--count", metavar="N", type=int, default=16, help="default: 16")
+    sub.add_argument("--steps", metavar="N", type=int, help="passes; default: the whole chain")
+    sub.add_argument("--seed", metavar="N", type=int, default=0, help="default: 0")
+
+    sub = command("animate", "make a GIF of an image being noised and denoised", on_run=True)
+    sub.add_argument("image", metavar="IMAGE")
+    out(sub)
+
+    sub = command("import-anoddpm", "turn a checkpoint of the original AnoDDPM code into a run")
+    sub.add_argument("file", metavar="FILE", help="such as params-final.pt")
+    sub.add_argument("--workdir", metavar="RUN", required=True, help="a new run folder")
+    return root

@@ -1,0 +1,131 @@
+"""Each command calls one workflow and prints. Each imports only what it needs."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from jax_anomaly.data import files
+from jax_anomaly.data.outputs import printable
+from jax_anomaly.workflows import settings
+
+_HEADLINES = (
+    "image_auroc",
+    "pixel_auroc",
+    "pixel_ap",
+    "aupro",
+    "anomaly_only_mean_f1",
+    "detection_rate",
+    "false_alarm_rate",
+)
+
+
+def demo(args: Namespace) -> None:
+    from jax_anomaly.workflows.demo import demo
+
+    _print_summary(demo(args.workdir, settings.parse(args.set)), f"{args.workdir}/evaluation")
+
+
+def train(args: Namespace) -> None:
+    from jax_anomaly.workflows.training import train
+
+    overrides = settings.parse(args.set)
+    _print_model(train(args.data, args.workdir, args.method, args.preset, args.config, overrides))
+
+
+def evaluate(args: Namespace) -> None:
+    from jax_anomaly.workflows.evaluation import evaluate
+
+    summary = evaluate(args.run, args.data, args.out, settings.parse(args.set))
+    _print_summary(summary, args.out or f"{args.run}/evaluation")
+
+
+def predict(args: Namespace) -> int:
+    from jax_anomaly.workflows.prediction import predict
+
+    fixed = {} if args.threshold is None else {"threshold.value": args.threshold}
+    outcome = predict(_load(args, fixed), args.inputs, args.out)
+    _say(f"{outcome.anomalous} of {outcome.scored} anomalous: {args.out}/predictions.csv")
+    return max(map(complain, outcome.errors), default=0)
+
+
+def calibrate(args: Namespace) -> None:
+    from jax_anomaly.workflows.calibration import calibrate
+
+    _print_model(calibrate(args.run, args.data, settings.parse(args.set)))
+
+
+def check(args: Namespace) -> int:
+    from jax_anomaly.workflows.checking import check
+
+    lines, problems = check(args.data, settings.parse(args.set))
+    for line in (*lines, *(f"problem: {problem}" for problem in problems)):
+        _say(line)
+    _say(f"{len(problems) or 'no'} problem{'s' * (len(problems) != 1)} found")
+    return 2 if problems else 0
+
+
+def preview(args: Namespace) -> None:
+    from jax_anomaly.workflows.showing import preview
+
+    config = settings.choose(args.method, args.preset, args.config, settings.parse(args.set))
+    _say(preview(args.data, args.out, config))
+
+
+def sweep(args: Namespace) -> None:
+    from jax_anomaly.workflows.sweeps import sweep
+
+    overrides = settings.parse(args.set)
+    _say(sweep(args.run, args.setting, args.data, args.out, args.values, overrides))
+
+
+def sample(args: Namespace) -> None:
+    from jax_anomaly.workflows.showing import sample
+
+    _say(sample(_load(args), args.out, args.count, args.steps, args.seed))
+
+
+def animate(args: Namespace) -> None:
+    from jax_anomaly.workflows.showing import animate
+
+    _say(animate(_load(args), args.image, args.out))
+
+
+def import_anoddpm(args: Namespace) -> None:
+    from jax_anomaly.workflows.importing import import_anoddpm
+
+    _print_model(import_anoddpm(args.file, args.workdir, settings.parse(args.set)))
+
+
+def complain(message: str) -> int:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    return 2
+
+
+def _say(text: object) -> None:
+    print(printable(str(text)))
+
+
+def _load(args: Namespace, more: settings.Flat | None = None) -> Any:
+    from jax_anomaly.workflows.model import load
+
+    return load(args.run, settings.parse(args.set) | (more or {}))
+
+
+def _print_model(model: Any) -> None:
+    thresholds = model.thresholds
+    _say(f"{model.run.path}: step {model.checkpoint.step}, pixel threshold {thresholds.pixel:.4g}")
+    if thresholds.image is not None:
+        _say(
+            f"verdict threshold {thresholds.image:.4g}, for {thresholds.false_alarm_rate:.1%} "
+            f"false alarms, from {thresholds.calibrated_on} normal {thresholds.unit}(s)"
+        )
+
+
+def _print_summary(summary: dict[str, Any], out: str) -> None:
+    if summary["synthetic"]:
+        _say("on synthetic data:")
+    for name in _HEADLINES:
+        value = summary[name]
+        shown = f"n/a ({summary['unavailable'][name]})" if value is None else f"{value:.3f}"
+        _say(f"{name:22}{shown}")
+    _say(files.absolute(out) / "report.html")

@@ -1,0 +1,1 @@
+"""Files to arrays, and arrays back to files."""

@@ -1,0 +1,142 @@
+"""What is in a data set, and what is wrong with it."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from etils import epath
+from PIL import Image
+
+from jax_anomaly.data.layouts import Dataset
+from jax_anomaly.data.prefetch import ahead
+from jax_anomaly.data.samples import GOOD, Sample, describe_shape
+from jax_anomaly.data.views import InputFormat
+from jax_anomaly.errors import UserError
+
+
+@dataclass
+class Group:
+    """Figures for one part of the data, such as `test/crack`."""
+
+    count: int = 0
+    sizes: Counter[str] = field(default_factory=Counter)
+    depths: Counter[str] = field(default_factory=Counter)
+    coverage: list[float] = field(default_factory=list)  # of each mask
+
+
+@dataclass
+class _Finding:
+    size: str | None = None
+    depth: str = ""
+    content: bytes | None = None
+    coverage: float | None = None
+    problem: str | None = None
+    nbytes: int = 0
+
+
+def require_one_kind(samples: Sequence[Sample]) -> None:
+    examples = {sample.is_volume: sample.name for sample in samples}
+    if len(examples) > 1:
+        raise UserError(
+            f"{examples[True]} is a volume and {examples[False]} an image: "
+            "keep the two kinds in separate folders"
+        )
+
+
+def fitted_ignore_mask(mask: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """The ignore mask stretched to a scan's shape. A flat one applies to every slice."""
+    if len(mask) == 1 and mask.shape[1:] != shape[1:]:
+        image = Image.fromarray(mask[0]).resize((shape[2], shape[1]), Image.Resampling.NEAREST)
+        mask = np.array(image)[None]
+    if len(mask) > 1 and mask.shape != shape:
+        raise UserError(
+            f"{name} is {describe_shape(shape)} but score.ignore_mask is "
+            f"{describe_shape(mask.shape)}: a volume's ignore mask must have its shape"
+        )
+    return np.broadcast_to(mask, shape)
+
+
+def cheap_problems(dataset: Dataset) -> Iterator[str]:
+    """Missing masks and copied files: what can be found without decoding anything."""
+    yield from (sample.mask_problem for sample in dataset.test if sample.mask_problem)
+
+    def key(sample: Sample) -> tuple[int, bytes] | None:
+        try:
+            path = epath.Path(sample.source)
+            with path.open("rb") as stream:
+                size = stream.seek(0, 2)
+                stream.seek(size // 2)
+                return size, stream.read(256)
+        except (OSError, TypeError):
+            return None
+
+    normal = {key(sample): sample for sample in (*dataset.train, *dataset.val) if dataset.test}
+    for sample in dataset.test:
+        if (found := key(sample)) and (twin := normal.get(found)):
+            if epath.Path(twin.source).read_bytes() == epath.Path(sample.source).read_bytes():
+                yield _leak(sample.name, twin.name)
+
+
+def summarised(problems: Iterable[str], most: int = 3) -> list[str]:
+    found = list(problems)
+    rest = f"and {len(found) - most} more: `jax-anomaly check` lists them"
+    return found[:most] + ([rest] if len(found) > most else [])
+
+
+def inspect(
+    dataset: Dataset, progress: Callable[[Iterator, int], Iterator]
+) -> tuple[dict[str, Group], list[str]]:
+    """Read everything. Returns the figures of each group, and every problem."""
+    parts = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
+    entries = [(part, sample) for part, samples in parts.items() for sample in samples]
+    groups: dict[str, Group] = defaultdict(Group)
+    problems, first_seen = [], {}
+    try:
+        require_one_kind([sample for _, sample in entries])
+        dataset.with_validation(0, 0.5)
+    except UserError as error:
+        problems.append(str(error))
+    input_format = InputFormat.fit(dataset.train, size=1)
+    findings = ahead(lambda entry: _examine(entry[1], input_format), entries, lambda f: f.nbytes)
+    for (part, sample), found in zip(entries, progress(findings, len(entries)), strict=True):
+        group = groups[f"{part}/{sample.kind}"]
+        group.count += 1
+        if found.size:
+            group.sizes[found.size] += 1
+            group.depths[found.depth] += 1
+        if found.coverage is not None:
+            group.coverage.append(found.coverage)
+        if found.problem:
+            problems.append(found.problem)
+        earlier_part, earlier = first_seen.setdefault(found.content, (part, sample.name))
+        if found.content and earlier_part != part:
+            problems.append(_leak(sample.name, earlier))
+    return groups, problems
+
+
+def _examine(sample: Sample, input_format: InputFormat) -> _Finding:
+    found = _Finding()
+    try:
+        scan = sample.read()
+        found.size, found.nbytes = describe_shape(scan.shape), 8 * scan.pixels.nbytes
+        colour = "colour" if scan.pixels.shape[-1] == 3 else "grey"
+        stored = scan.geometry.image.get_data_dtype() if scan.geometry else scan.pixels.dtype
+        found.depth = f"{stored.name} {colour}"
+        # Hashed as the network would see it, so that a copy in another format is found too.
+        levels = np.round(input_format.scale(scan, sample.name, scan.shape[1:]) * 127.5 + 127.5)
+        if levels.min() < levels.max():
+            found.content = hashlib.sha256(levels.astype(np.uint8).data).digest()
+        mask = sample.read_mask(scan.shape)
+        if mask is not None and sample.kind != GOOD:
+            found.coverage = float(mask.mean())
+            if not mask.any():
+                found.problem = f"{sample.name} has an empty mask: draw it, or move it to test/good"
+    except UserError as error:
+        found.problem = str(error)
+    return found
+
+
+def _leak(name: str, original: str) -> str:
+    return f"{name} is the same image as {original}, which flatters the results: remove one"

@@ -1,0 +1,217 @@
+"""DATA, in any of its layouts, as training, validation and test samples."""
+
+import hashlib
+import json
+import unicodedata
+import zipfile
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from etils import epath
+
+from jax_anomaly.data import files, synthetic
+from jax_anomaly.data.samples import GOOD, Sample, from_array
+from jax_anomaly.errors import UserError, reason
+
+_ENOUGH_FOR_5_PERCENT = 19
+_MOST_HELD_OUT = 500
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`train` and `val` are normal. `location` is where to find the data again, if anywhere."""
+
+    location: str | None
+    train: list[Sample]
+    val: list[Sample] = field(default_factory=list)
+    test: list[Sample] = field(default_factory=list)
+
+    @property
+    def synthetic(self) -> bool:
+        return self.location is not None and exists(f"{self.location}/{synthetic.MARKER}")
+
+    def signature(self) -> str:
+        """Tells whether two splits have the same files on each side."""
+        names = [[sample.name for sample in part] for part in (self.train, self.val)]
+        return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
+
+    def with_validation(self, seed: int, fraction: float) -> "Dataset":
+        """Hold out whole training files, unless there is a validation set already."""
+        where, count = self.location or "the data", len(self.train)
+        if count < (1 if self.val else 2):
+            raise UserError(
+                f"{where} has {count} normal training images: at least 2 are needed, in the "
+                f"folder itself or in train/good, as {', '.join(files.SUFFIXES)} files"
+            )
+        if self.val:
+            return self
+        wanted = max(round(count * fraction), min(_ENOUGH_FOR_5_PERCENT, count // 3), 1)
+        order = np.random.default_rng(seed).permutation(count)
+        held = set(order[: min(wanted, _MOST_HELD_OUT, count - 1)].tolist())
+        return replace(
+            self,
+            train=[sample for i, sample in enumerate(self.train) if i not in held],
+            val=[self.train[i] for i in sorted(held)],
+        )
+
+
+def open_dataset(data: files.PathLike | np.ndarray, normal_label: int | None = None) -> Dataset:
+    """List the samples. No image file is read."""
+    if isinstance(data, np.ndarray):
+        return Dataset(None, from_array(data, "array"))
+    path = files.absolute(data)
+    if not path.exists():
+        raise UserError(f"{path} does not exist: give a folder of images, or an .npy or .npz file")
+    if path.is_dir():
+        return _from_folder(path)
+    if path.suffix.lower() not in (".npy", ".npz"):
+        raise UserError(f"{path} is not a data set: give a folder of images, an .npy or an .npz")
+    try:
+        return _from_arrays(path, normal_label)
+    except UserError:
+        raise
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(f"{path} cannot be read ({reason(error)}): save it with NumPy") from error
+
+
+def locate(data: files.PathLike) -> str:
+    """DATA as a text that means the same from any working directory."""
+    return str(files.absolute(data))
+
+
+def exists(location: str) -> bool:
+    return epath.Path(location).exists()
+
+
+def categories(root: epath.Path) -> list[str]:
+    """The folders below `root` that are data sets in the MVTec layout."""
+    return [folder.name for folder in files.subfolders(root) if _part(folder, "train", GOOD)]
+
+
+def _part(root: epath.Path, *names: str) -> epath.Path | None:
+    """A folder of the layout, whatever its case."""
+    for name in names:
+        found = [folder for folder in files.subfolders(root) if folder.name.lower() == name]
+        if not found:
+            return None
+        root = found[0]
+    return root
+
+
+def _listed(root: epath.Path, folder: epath.Path | None, kind: str = GOOD) -> list[Sample]:
+    if folder is None:
+        return []
+    prefix = "" if folder == root else f"{folder.relative_to(root)}/"
+    return [Sample(prefix + name, f"{folder}/{name}", kind) for name in files.find_images(folder)]
+
+
+def _from_folder(root: epath.Path) -> Dataset:
+    if not any(_part(root, name) for name in ("train", "test", "val")):
+        return Dataset(str(root), _plain(root))
+    train, val = (_listed(root, _normal_part(root, name)) for name in ("train", "val"))
+    return Dataset(str(root), train, val, _test_samples(root))
+
+
+def _plain(root: epath.Path) -> list[Sample]:
+    """Every image counts as normal, so refuse a folder that looks as if it holds more."""
+    if names := categories(root):
+        raise UserError(f"{root} holds several data sets ({', '.join(names)}): name one of them")
+    if (good := _part(root, GOOD)) and len(files.subfolders(root)) > 1:
+        raise UserError(f"{root} has other folders beside {good.name}: give {good} to train on")
+    samples = _listed(root, root)
+    keys = {_key(sample.name) for sample in samples}
+    for sample in samples:
+        key = _key(sample.name)
+        if "ground_truth" in key.split("/") or (key.endswith("_mask") and key[:-5] in keys):
+            raise UserError(f"{sample.source} looks like a mask: give a folder of normal images")
+    return samples
+
+
+def _normal_part(root: epath.Path, name: str) -> epath.Path | None:
+    folder = _part(root, name)
+    good = _part(root, name, GOOD)
+    if folder and not good and files.subfolders(folder):
+        raise UserError(f"{folder} has no folder named good: put the normal images in {name}/good")
+    return good or folder
+
+
+def _test_samples(root: epath.Path) -> list[Sample]:
+    test, truth = _part(root, "test"), _part(root, "ground_truth")
+    if test is None:
+        return []
+    masks = defaultdict(list)
+    for name in files.find_images(truth) if truth else []:
+        masks[_key(name)].append(name)
+
+    def paired(sample: Sample) -> Sample:
+        inner = sample.name.split("/", 1)[1]
+        found = masks.get(_key(inner) + "_mask") or masks.get(_key(inner), [])
+        if len(found) == 1:
+            return replace(sample, mask=f"{truth}/{found[0]}")
+        if found:
+            problem = f"{sample.name} has several masks: keep one of {', '.join(found)}"
+        else:
+            base = f"ground_truth/{files.stem(inner)}"
+            ending = ".nii.gz" if sample.is_volume else ".png"
+            problem = f"{sample.name} has no mask: expected {base}_mask{ending} or {base}{ending}"
+        return replace(sample, mask_problem=problem)
+
+    samples = []
+    for folder in files.subfolders(test):
+        kind = GOOD if folder.name.lower() == GOOD else folder.name
+        listed = _listed(root, folder, kind)
+        samples += map(paired, listed) if masks and kind != GOOD else listed
+    loose = [sample for sample in _listed(root, test) if sample.name.count("/") == 1]
+    return samples + [
+        replace(s, mask_problem=f"{s.name} has no label: move it to test/good or test/<defect>")
+        for s in loose
+    ]
+
+
+def _key(name: str) -> str:
+    """Names match across formats, case and macOS's decomposed accents."""
+    return unicodedata.normalize("NFC", files.stem(name)).casefold()
+
+
+def _from_arrays(path: epath.Path, normal_label: int | None) -> Dataset:
+    stored = np.load(path, mmap_mode="r")
+    if isinstance(stored, np.ndarray):
+        return Dataset(str(path), from_array(np.asarray(stored), path.name))
+    with stored:
+        arrays = {k: stored[k] for k in ("x_train", "y_train", "x_test", "y_test") if k in stored}
+    if "x_train" not in arrays:
+        raise UserError(f"{path} has no array named x_train: save the normal images as that")
+
+    def split(name: str) -> tuple[list[Sample], list | None]:
+        samples = from_array(arrays[f"x_{name}"], f"x_{name}") if f"x_{name}" in arrays else []
+        labels = arrays[f"y_{name}"].ravel().tolist() if f"y_{name}" in arrays else None
+        if labels is not None and len(labels) != len(samples):
+            raise UserError(f"{path}: y_{name} must have one label for each image of x_{name}")
+        return samples, labels
+
+    return one_class(str(path), *split("train"), *split("test"), normal_label)
+
+
+def one_class(
+    location: str,
+    train: list[Sample],
+    train_labels: list | None,
+    test: list[Sample],
+    test_labels: list | None,
+    normal_label: int | None,
+) -> Dataset:
+    """Train on one label, and test it against the others.
+
+    With no label chosen, all training images are normal, and so are the labels among them
+    (0, if they have none).
+    """
+    normal = set(train_labels or [0]) if normal_label is None else {normal_label}
+    if train_labels is not None:
+        train = [s for s, label in zip(train, train_labels, strict=True) if label in normal]
+        if not train:
+            known = sorted(set(train_labels))[:20]
+            raise UserError(f"data.normal_label={normal_label} is not in {location}: use {known}")
+    labelled = zip(test, test_labels, strict=True) if test_labels else ()
+    test = [replace(s, kind=GOOD if label in normal else str(label)) for s, label in labelled]
+    return Dataset(location, train, [], sorted(test, key=lambda sample: sample.kind))

@@ -1,0 +1,146 @@
+"""From a decoded scan to the squares that a network sees, and from their maps back."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from jax_anomaly.data import volumes
+from jax_anomaly.data.decode import Scan
+from jax_anomaly.data.intensity import Intensity, Levels, thinned
+from jax_anomaly.data.prefetch import ahead
+from jax_anomaly.data.samples import Sample
+from jax_anomaly.errors import UserError
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """How a run turns any scan into network input.
+
+    With `tile`, images keep their own resolution and the network sees `size` x `size` parts.
+    """
+
+    size: int
+    channels: int
+    tile: bool = False
+    intensity: Intensity = Intensity()
+
+    @classmethod
+    def fit(
+        cls, samples: Sequence[Sample], size: int, channels: int | None = None, tile: bool = False
+    ) -> "InputFormat":
+        """Find the intensity range, and whether there is colour, from up to 128 of the samples.
+
+        Unreadable ones are passed over here: reading the set names them.
+        """
+
+        def glance(sample: Sample) -> tuple[Levels, bool] | None:
+            try:
+                pixels = thinned(sample.read().pixels)
+            except UserError:
+                return None
+            return Levels.of(pixels), bool((pixels != pixels[..., :1]).any())
+
+        images = [sample for sample in samples if not sample.is_volume]
+        seen = list(filter(None, ahead(glance, images[:: 1 + len(images) // 129])))
+        channels = channels or (3 if any(colour for _, colour in seen) else 1)
+        return cls(size, channels, tile, Intensity.fit([levels for levels, _ in seen]))
+
+    def prepare(self, scan: Scan, name: str) -> np.ndarray:
+        """(slices, h, w, channels) in [-1, 1]: resized, or for tiling at least `size` a side."""
+        if not self.tile:
+            return self.scale(scan, name, (self.size, self.size))
+        return self.pad(self.scale(scan, name, scan.shape[1:]))
+
+    def pad(self, stack: np.ndarray) -> np.ndarray:
+        """Mirror (slices, h, w, c) out to at least one tile."""
+        extra = [(0, max(self.size - side, 0)) for side in stack.shape[1:3]]
+        return np.pad(stack, [(0, 0), *extra, (0, 0)], "symmetric") if np.any(extra) else stack
+
+    def scale(
+        self, scan: Scan, name: str, shape: tuple[int, ...], part: slice = slice(None)
+    ) -> np.ndarray:
+        """The slices in `part` at `shape`, with the run's channels, in [-1, 1]."""
+        try:
+            find_range = volumes.intensity_range if scan.geometry else self.intensity.range_of
+            low, high = find_range(scan.pixels)
+        except UserError as error:
+            raise UserError(f"{name} {error}") from None
+        pixels = scan.pixels[part]
+        images = np.zeros((len(pixels), *shape, self.channels), np.float32)
+        stored = pixels.shape[-1]
+        for index, c in itertools.product(range(len(pixels)), range(stored)):
+            # Subtracting first, in the wider type, keeps small contrasts on a large offset.
+            plane = pixels[index, :, :, c] - np.result_type(pixels, np.float32).type(low)
+            plane = plane.astype(np.float32, copy=False)
+            plane *= 2 / (high - low)
+            plane = resize(np.clip(plane, 0, 2, out=plane), shape)
+            if stored == self.channels:
+                images[index, :, :, c] = plane
+            else:
+                images[index] += plane[..., None] * (_LUMA[c] if stored == 3 else 1)
+        images -= 1
+        return images
+
+    def to_network_size(self, stack: np.ndarray) -> np.ndarray:
+        """The geometry of `prepare` alone, for (slices, h, w, c)."""
+        return self.pad(stack) if self.tile else resize_all(stack, (self.size, self.size))
+
+    def to_input_size(self, maps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """Undo the geometry of `prepare` for (slices, h, w, ...) results."""
+        return maps[:, : shape[1], : shape[2]] if self.tile else resize_all(maps, shape[1:])
+
+
+def resize(plane: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Bilinear, antialiased, with pixel centres aligned."""
+    if plane.shape == shape:
+        return plane
+    image = Image.fromarray(np.asarray(plane, np.float32))
+    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
+
+
+def resize_all(stack: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Resize every plane of (n, h, w) or (n, h, w, c)."""
+    resized = np.empty((len(stack), *shape, *stack.shape[3:]), np.float32)
+    for index, *channel in np.ndindex(len(stack), *stack.shape[3:]):
+        where = (index, slice(None), slice(None), *channel)
+        resized[where] = resize(stack[where], shape)
+    return resized
+
+
+def windows(shape: tuple[int, ...], size: int) -> Iterator[tuple[int, slice, slice]]:
+    """Squares that cover (slices, h, w), each overlapping its neighbours by at least half."""
+    rows, columns = ([slice(i, i + size) for i in _starts(side, size)] for side in shape[1:3])
+    return itertools.product(range(shape[0]), rows, columns)
+
+
+class Mosaic:
+    """Blends per-window results. Weights fade to nothing at a window's edge, so no seam shows."""
+
+    def __init__(self, shape: tuple[int, ...], size: int) -> None:
+        self.values = np.zeros(shape, np.float32)
+        self._fades = [_fades(side, size) for side in shape[1:3]]
+
+    def add(self, window: tuple[int, slice, slice], values: np.ndarray) -> None:
+        weights = np.outer(self._fades[0][window[1].start], self._fades[1][window[2].start])
+        self.values[window] += values * (weights if values.ndim == 2 else weights[..., None])
+
+
+def _starts(side: int, size: int) -> list[int]:
+    count = 1 - (size - side) // max(size // 2, 1)
+    return np.linspace(0, side - size, count).round().astype(int).tolist()
+
+
+def _fades(side: int, size: int) -> dict[int, np.ndarray]:
+    """The weights of each window along one axis. They sum to 1 at every pixel."""
+    if side == size:
+        return {0: np.ones(size, np.float32)}
+    bell = np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2
+    starts, total = _starts(side, size), np.zeros(side)
+    for start in starts:
+        total[start : start + size] += bell
+    return {start: (bell / total[start : start + size]).astype(np.float32) for start in starts}

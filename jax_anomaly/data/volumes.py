@@ -1,0 +1,78 @@
+"""NIfTI volumes as axial slices in one orientation, and back."""
+
+import gzip
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from jax_anomaly.errors import UserError
+
+# nibabel is imported where it is used: it would add a tenth of a second to every image's predict.
+
+# Slices run from foot to head, rows from front to back, columns from the patient's right to left.
+_AXES = ("S", "P", "L")
+_TISSUE_LEVEL = 0.35
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What it takes to store a result as its input was stored."""
+
+    image: Any  # the nibabel image, without its voxels
+
+    def restore(self, slices: np.ndarray) -> np.ndarray:
+        """(slices, h, w) in the file's own axes and shape."""
+        from nibabel import orientations
+
+        back = orientations.ornt_transform(
+            orientations.axcodes2ornt(_AXES), orientations.io_orientation(self.image.affine)
+        )
+        return orientations.apply_orientation(slices, back).reshape(self.image.shape)
+
+    def encode(self, voxels: np.ndarray) -> bytes:
+        """A .nii.gz file of restored voxels, with both of the input's transforms."""
+        header = self.image.header.copy()
+        header.set_data_dtype(voxels.dtype)
+        header.set_intent("none")
+        header["cal_min"] = header["cal_max"] = 0
+        header.extensions.clear()
+        image = type(self.image)(voxels, self.image.affine, header)
+        return gzip.compress(image.to_bytes(), compresslevel=1, mtime=0)
+
+
+def open_volume(path: epath.Path) -> Any:
+    """Read the header alone."""
+    import nibabel
+
+    image: Any = nibabel.load(path, mmap=False)
+    if any(side > 1 for side in image.shape[3:]):
+        raise UserError(
+            f"is a 4D series of shape {image.shape}: save the frame that you want as a 3D volume"
+        )
+    return image
+
+
+def to_slices(image: Any) -> tuple[np.ndarray, Geometry]:
+    from nibabel import orientations
+
+    voxels = image.get_fdata(caching="unchanged", dtype=np.float32)
+    turn = orientations.ornt_transform(
+        orientations.io_orientation(image.affine), orientations.axcodes2ornt(_AXES)
+    )
+    slices = orientations.apply_orientation(voxels.reshape((*image.shape, 1)[:3]), turn)
+    return np.ascontiguousarray(slices)[..., None], Geometry(image)
+
+
+def intensity_range(voxels: np.ndarray) -> tuple[float, float]:
+    """The values to show as black and white: MRI has no fixed unit.
+
+    The median of the tissue lands on a fixed grey. Unlike an upper percentile, it hardly moves
+    with a bright lesion or with the amount of background.
+    """
+    low, high = np.percentile(voxels, [0.5, 99.9])
+    tissue = voxels[voxels > np.clip(voxels, low, high).mean(dtype=np.float64)]
+    if not tissue.size or (level := np.median(tissue)) <= low:
+        raise UserError("is blank: all its voxels have the same value")
+    return float(low), float(low + (level - low) / _TISSUE_LEVEL)

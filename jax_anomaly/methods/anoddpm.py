@@ -1,0 +1,200 @@
+"""AnoDDPM: partial diffusion with simplex noise (Wyatt, Leach, Schmon and Willcocks 2022)."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+from ml_collections import ConfigDict
+
+from jax_anomaly import diffusion, noise
+from jax_anomaly.errors import UserError
+from jax_anomaly.methods import augment, comparison, descent, rules
+from jax_anomaly.methods.record import Diffusion, Method, Pictures, Scores, State, Weights
+from jax_anomaly.networks.unet import UNet
+
+_SCHEDULES = {"linear": diffusion.linear_schedule, "cosine": diffusion.cosine_schedule}
+_PAPER_DEPTH = (250,)
+_SINGLE_DEPTH = (50, 100)
+
+
+def defaults(preset: str) -> ConfigDict:
+    config = ConfigDict(type_safe=False)
+    config.model = {
+        "width": 32,
+        "multipliers": (1, 2, 2),
+        "blocks": 1,
+        "attention_levels": (),
+        "heads": 2,
+        "fold": 4,
+        "resampling_blocks": False,
+        "dtype": "float32",
+    }
+    config.noise = {"kind": "simplex", "period": None, "octaves": None, "persistence": 0.8}
+    config.diffusion = {"schedule": "linear", "length": 1000, "max_depth": 300, "loss": "l2"}
+    config.train = {"steps": 4000, **descent.DEFAULTS}
+    config.augment = dict(augment.DEFAULTS)
+    config.score = {"sampler": "single", "depth": None, "steps": 4, "draws": None}
+    config.score.update(comparison.DEFAULTS)
+    if preset == "paper":
+        config.data = {"size": 256}
+        config.model.update(width=128, multipliers=(1, 1, 2, 2, 4, 4), blocks=2, fold=1)
+        config.model.update(attention_levels=(3, 4, 5), resampling_blocks=True, dtype="bfloat16")
+        config.diffusion.max_depth = 800
+        config.train.update(steps=300_000, batch_size=1, checkpoint_every=5000, ema=0.9999)
+        config.train.update(learning_rate=1e-4, warmup_steps=0, decay_steps=None)
+        config.train.update(weight_decay=0.0, beta2=0.999)
+        config.augment.update(augment.NONE)
+        config.score.update(comparison.PLAIN, sampler="chain", checkpoint="last", batch_size=1)
+        config.threshold = {"value": 0.5}
+        config.mask = {"follow_verdict": False}
+    return config
+
+
+RULES = {
+    **descent.RULES,
+    **augment.RULES,
+    **comparison.RULES,
+    "model.width": rules.Rule("an even number", lambda v: rules.whole(2).accepts(v) and v % 2 == 0),
+    "model.attention_levels": rules.several(rules.whole(0), at_least=0),
+    "model.dtype": rules.one_of("float32", "bfloat16"),
+    "noise.kind": rules.one_of("simplex", "gaussian"),
+    "noise.period": rules.optional(rules.POSITIVE),
+    "noise.octaves": rules.optional(rules.whole(1, 16)),
+    "diffusion.schedule": rules.one_of(*_SCHEDULES),
+    "diffusion.length": rules.whole(2),
+    "diffusion.loss": rules.one_of("l2", "l1", "hybrid"),
+    "score.sampler": rules.one_of("chain", "strided", "single"),
+    "score.depth": rules.optional(rules.several(rules.whole(1))),
+    "score.draws": rules.optional(rules.whole(0)),
+}
+
+
+def check(config: ConfigDict) -> None:
+    size, stride, learnt = config.data.size, _network(config).stride, config.diffusion.max_depth
+    if size % stride:
+        raise UserError(f"data.size={size} must divide by {stride}: use {size + -size % stride}")
+    if config.model.width % config.model.heads:
+        raise UserError(f"model.heads={config.model.heads} must divide model.width")
+    if learnt > config.diffusion.length:
+        raise UserError(f"diffusion.max_depth={learnt} must not exceed diffusion.length")
+    if (depth := max(_depths(config))) > learnt:
+        raise UserError(
+            f"score.depth={depth} is deeper than training goes (diffusion.max_depth={learnt}): "
+            "lower the one or raise the other"
+        )
+
+
+def parts(config: ConfigDict) -> Diffusion:
+    network = _network(config)
+
+    def apply_fn(params: Weights, x: Array, t: Any) -> Any:
+        return network.apply({"params": params}, x, jnp.broadcast_to(t, x.shape[:1]))
+
+    schedule = _SCHEDULES[config.diffusion.schedule](config.diffusion.length)
+    if config.noise.kind == "gaussian":
+        return Diffusion(apply_fn, schedule, noise.gaussian)
+    # As in the paper at 256²: from a quarter of the image down to two pixels.
+    size, period = config.data.size, config.noise.period
+    noise_fn = partial(
+        noise.simplex,
+        octaves=config.noise.octaves or max(round(math.log2(size / 4)), 1),
+        persistence=config.noise.persistence,
+        period=size / 4 if period is None else period,
+    )
+    return Diffusion(apply_fn, schedule, noise_fn)
+
+
+def init(key: Array, config: ConfigDict, images: Array) -> State:
+    params = _network(config).init(key, images[:1], jnp.zeros(1))["params"]
+    return descent.init(config.train, params)
+
+
+def step(
+    key: Array, config: ConfigDict, state: State, images: Array
+) -> tuple[State, dict[str, Array]]:
+    def loss_fn(key: Array, params: Weights, images: Array) -> dict[str, Array]:
+        augment_key, loss_key = jax.random.split(key)
+        varied = augment.apply(augment_key, config.augment, images)
+        return {"loss": validate(loss_key, config, params, varied)}
+
+    return descent.step(key, config.train, state, images, loss_fn)
+
+
+def validate(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Array:
+    apply_fn, schedule, noise_fn = parts(config)
+    denoise_fn, settings = partial(apply_fn, weights), config.diffusion
+    return diffusion.loss(
+        key, denoise_fn, images, schedule, noise_fn, settings.max_depth, settings.loss
+    )
+
+
+def score(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Scores:
+    """Compare the images with the mean of their reconstructions over depths and draws."""
+    apply_fn, schedule, noise_fn = parts(config)
+    sampler, draws = config.score.sampler, config.score.draws
+    if draws is None:
+        draws = 0 if sampler == "single" else 1
+    noise_fn = noise.shared(noise_fn) if draws else noise.none
+    steps = {"chain": None, "strided": config.score.steps, "single": 1}[sampler]
+    depths = jnp.tile(jnp.asarray(_depths(config)), max(draws, 1))
+
+    def add_one(total: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
+        key, depth = draw
+        denoise_fn = partial(apply_fn, weights)
+        one = diffusion.reconstruct(key, denoise_fn, images, schedule, noise_fn, depth, steps)
+        return total + one / len(depths), None
+
+    keys = jax.random.split(key, len(depths))
+    reconstructions, _ = jax.lax.scan(add_one, jnp.zeros_like(images), (keys, depths))
+    return comparison.compare(config.score, images, reconstructions)
+
+
+def pictures(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Pictures:
+    apply_fn, schedule, noise_fn = parts(config)
+    t = max(_depths(config)) - 1
+    noised = jnp.asarray(diffusion.add_noise(schedule, images, noise_fn(key, images.shape, t), t))
+    denoised = diffusion.remove_noise(schedule, noised, apply_fn(weights, noised, jnp.int32(t)), t)
+    return {"input": images, "noised": noised, "denoised": jnp.asarray(denoised)}
+
+
+def preview(key: Array, config: ConfigDict, images: Array) -> Pictures:
+    _, schedule, noise_fn = parts(config)
+    augment_key, noise_key = jax.random.split(key)
+    varied = augment.apply(augment_key, config.augment, images)
+    field = noise_fn(noise_key, images.shape, 0)
+    rows = {"input": images, "augmented": varied, "noise": field / (3 * field.std())}
+    for share in (12, 6, 3, 1):
+        depth = max(config.diffusion.max_depth // share, 1)
+        noised = diffusion.add_noise(schedule, varied, field, depth - 1)
+        rows[f"depth {depth}"] = jnp.asarray(noised)
+    return rows
+
+
+def _network(config: ConfigDict) -> UNet:
+    return UNet(**config.model.to_dict() | {"dtype": jnp.dtype(config.model.dtype)})
+
+
+def _depths(config: ConfigDict) -> tuple[int, ...]:
+    if config.score.depth is not None:
+        return config.score.depth
+    usual = _SINGLE_DEPTH if config.score.sampler == "single" else _PAPER_DEPTH
+    settings = config.diffusion
+    return tuple(min(max(d * settings.length // 1000, 1), settings.max_depth) for d in usual)
+
+
+METHOD = Method(
+    defaults,
+    init,
+    step,
+    validate,
+    score,
+    pictures,
+    preview,
+    RULES,
+    check,
+    traced=("score.depth", "score.steps", "noise.period"),
+    diffusion=parts,
+)

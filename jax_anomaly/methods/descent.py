@@ -1,0 +1,86 @@
+"""Gradient descent with an average of the weights, for every method that learns that way."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+from ml_collections import ConfigDict
+
+from jax_anomaly.methods import rules
+from jax_anomaly.methods.record import State, Weights
+
+LossFn = Callable[[Array, Weights, Array], dict[str, Array]]
+
+DEFAULTS = {
+    "learning_rate": 2e-3,
+    "warmup_steps": 100,
+    "decay_steps": 1000,
+    "weight_decay": 0.01,
+    "beta2": 0.99,
+    "clip_norm": 1.0,
+    "ema": 0.998,
+    "accumulate": 1,
+}
+RULES = {
+    "train.learning_rate": rules.POSITIVE,
+    "train.warmup_steps": rules.whole(0),
+    "train.decay_steps": rules.optional(rules.whole(1)),
+    "train.beta2": rules.between(0, 1),
+    "train.clip_norm": rules.POSITIVE,
+    "train.ema": rules.FRACTION,
+}
+
+
+def init(settings: ConfigDict, params: Weights) -> State:
+    training = {"params": params, "optimizer": _optimizer(settings).init(params)}
+    return State(jnp.zeros((), jnp.int32), params, training)
+
+
+def step(
+    key: Array, settings: ConfigDict, state: State, images: Array, loss_fn: LossFn
+) -> tuple[State, dict[str, Array]]:
+    """One AdamW update on the mean of `loss_fn(key, params, images)["loss"]`."""
+    params = state.training["params"]
+
+    def mean_loss(params: Weights, key: Array, images: Array) -> tuple[Array, dict[str, Array]]:
+        losses = jax.tree.map(jnp.mean, loss_fn(key, params, images))
+        return losses["loss"], losses
+
+    gradient_fn = jax.grad(mean_loss, has_aux=True)
+    if (parts := settings.accumulate) == 1:
+        gradients, losses = gradient_fn(params, key, images)
+    else:
+        # Interleaved, so that each part spans all devices.
+        inputs = jax.random.split(key, parts), images.reshape(-1, parts, *images.shape[1:])
+
+        def add_part(total: Weights, part: Array) -> tuple[Weights, dict[str, Array]]:
+            gradients, losses = gradient_fn(params, inputs[0][part], inputs[1][:, part])
+            return jax.tree.map(lambda a, b: a + b / parts, total, gradients), losses
+
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        gradients, losses = jax.lax.scan(add_part, zeros, jnp.arange(parts))
+        losses = jax.tree.map(jnp.mean, losses)
+
+    updates, optimizer = _optimizer(settings).update(gradients, state.training["optimizer"], params)
+    params = jax.tree.map(jnp.add, params, updates)
+    # The warm-up keeps a short run from averaging mostly its random start.
+    decay = jnp.minimum(settings.ema, (1 + state.step) / (10 + state.step))
+    average = jax.tree.map(lambda old, new: new + decay * (old - new), state.weights, params)
+    return State(state.step + 1, average, {"params": params, "optimizer": optimizer}), losses
+
+
+def _optimizer(settings: ConfigDict) -> Any:
+    import optax  # here, so that scoring does not pay for the import
+
+    def rate(step: Any) -> Array:
+        """It does not depend on `train.steps`, so a continued run equals a longer one."""
+        rise = jnp.minimum((step + 1) / (settings.warmup_steps + 1), 1)
+        fall = jnp.minimum(settings.decay_steps / (step + 1), 1) if settings.decay_steps else 1
+        return settings.learning_rate * rise * jnp.sqrt(fall)
+
+    return optax.chain(
+        optax.clip_by_global_norm(settings.clip_norm),
+        optax.adamw(rate, b2=settings.beta2, weight_decay=settings.weight_decay),
+    )

@@ -1,0 +1,36 @@
+"""Ways to turn an image and its reconstruction into an anomaly map. Each gives (b, h, w)."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jax_anomaly import filters
+
+
+def squared(images: Array, reconstructions: Array) -> Array:
+    return ((images - reconstructions) ** 2).mean(-1)
+
+
+def absolute(images: Array, reconstructions: Array) -> Array:
+    return jnp.abs(images - reconstructions).mean(-1)
+
+
+def brighter(images: Array, reconstructions: Array) -> Array:
+    """Only where the image is brighter than it should be, as a lesion is on FLAIR."""
+    return jnp.maximum(images - reconstructions, 0).mean(-1)
+
+
+def darker(images: Array, reconstructions: Array) -> Array:
+    return brighter(reconstructions, images)
+
+
+def ssim(images: Array, reconstructions: Array) -> Array:
+    """Structural dissimilarity, from 0 to 1."""
+    # SSIM's luminance term assumes that black is 0.
+    return jnp.maximum(1 - filters.ssim(images + 1, reconstructions + 1).mean(-1), 0) / 2
+
+
+BY_NAME: dict[str, Callable[[Array, Array], Array]] = {
+    fn.__name__: fn for fn in (squared, absolute, brighter, darker, ssim)
+}

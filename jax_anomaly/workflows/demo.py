@@ -1,0 +1,25 @@
+"""`demo`: the whole job on generated images."""
+
+from typing import Any
+
+from jax_anomaly.data import files, synthetic
+from jax_anomaly.data.outputs import results_folder
+from jax_anomaly.workflows import settings
+from jax_anomaly.workflows.evaluation import evaluate
+from jax_anomaly.workflows.run import Run
+from jax_anomaly.workflows.training import train
+
+_SETTINGS = {"train.steps": 1200, "train.checkpoint_every": 400}
+
+
+def demo(workdir: files.PathLike, overrides: settings.Overrides = None) -> dict[str, Any]:
+    """Generate washers into `workdir/data`, train, calibrate and evaluate."""
+    settings.resolve(_SETTINGS, overrides)
+    data = Run.claim(workdir).path / "data"
+    if not (data / synthetic.MARKER).exists():
+        with results_folder(data, [synthetic.MARKER]) as folder:
+            for name, content in synthetic.dataset_files():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+    train(data, workdir, config=_SETTINGS, overrides=overrides)
+    return evaluate(workdir)

@@ -1,0 +1,162 @@
+"""`evaluate`: score labelled test images and write the figures and the report."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_anomaly.data import audit, files, layouts
+from jax_anomaly.data.outputs import as_path_cell, csv_bytes, json_bytes, results_folder
+from jax_anomaly.data.prefetch import ahead
+from jax_anomaly.data.samples import GOOD, Sample
+from jax_anomaly.errors import UserError
+from jax_anomaly.metrics import Curve, region_areas
+from jax_anomaly.workflows import figures, progress, report, settings
+from jax_anomaly.workflows.figures import Row
+from jax_anomaly.workflows.model import Model, load
+from jax_anomaly.workflows.scoring import Scored
+from jax_anomaly.workflows.tally import PixelTally
+
+_FILES = ("summary.json", "per_image.csv", "report.html")
+
+
+class Judged(NamedTuple):
+    """A test image with the model's mask and the truth."""
+
+    row: Row
+    scored: Scored
+    mask: np.ndarray
+    truth: np.ndarray | None
+    areas: np.ndarray | None
+
+
+class Measured(NamedTuple):
+    summary: dict[str, Any]
+    rows: list[Row]
+    pixels: Curve | None
+
+
+def evaluate(
+    workdir: files.PathLike,
+    data: files.PathLike | None = None,
+    out: files.PathLike | None = None,
+    overrides: settings.Overrides = None,
+) -> dict[str, Any]:
+    """Write `summary.json`, `per_image.csv` and `report.html`, and return the summary.
+
+    `data` defaults to what the run was trained on, and `out` to `workdir/evaluation`.
+    """
+    model = load(workdir, overrides)
+    dataset = test_set(model, data)
+    for problem in audit.summarised(audit.cheap_problems(dataset)):
+        progress.note(f"warning: {problem}")
+    gallery = report.Gallery()
+    sources = (source for sample in dataset.test for source in (sample.source, sample.mask))
+    with results_folder(out or model.run.path / "evaluation", _FILES, sources) as folder:
+
+        def show(judged: Judged) -> Judged:
+            gallery.offer(judged.row, lambda: model.panel(judged.scored, judged.mask, judged.truth))
+            return judged
+
+        thresholds, started = model.thresholds, time.perf_counter()
+        summary, rows, pixels = measure(map(show, judge(model, dataset.test)))
+        summary |= {
+            "method": model.config.method,
+            "data": dataset.location,
+            "synthetic": dataset.synthetic,
+            "step": model.checkpoint.step,
+            "seconds": round(time.perf_counter() - started, 2),
+            "thresholds": asdict(thresholds),
+            "settings": settings.scoring_part(model.config),
+        }
+        (folder / "summary.json").write_bytes(json_bytes(summary))
+        (folder / "per_image.csv").write_bytes(_table(rows))
+        page = report.evaluation(model, summary, rows, pixels, gallery)
+        (folder / "report.html").write_bytes(page)
+    return summary
+
+
+def test_set(model: Model, data: files.PathLike | None) -> layouts.Dataset:
+    location = data or model.run.facts()["data"]
+    if location is None:
+        raise UserError(f"{model.run.path} remembers no data set: name one after the run")
+    dataset = layouts.open_dataset(location, model.config.data.normal_label)
+    if not dataset.test:
+        raise UserError(
+            f"{dataset.location} has no test images: put them in test/good and test/<defect>, "
+            "or use `predict` for images with no labels"
+        )
+    if problems := [sample.mask_problem for sample in dataset.test if sample.mask_problem]:
+        raise UserError(" (".join(audit.summarised(problems, 1)) + ")" * (len(problems) > 1))
+    return dataset
+
+
+def judge(model: Model, samples: Sequence[Sample]) -> Iterator[Judged]:
+    """Normal images come first, then each kind of defect in turn."""
+    has_masks = any(sample.mask is not None for sample in samples)
+
+    def compare(scored: Scored) -> Judged:
+        sample = scored.sample
+        anomalous, mask = model.decide(scored)
+        truth = sample.read_mask(scored.scan.shape) if has_masks else None
+        if truth is not None and scored.counted is not None:
+            truth &= scored.counted
+        counts = None if truth is None else figures.count_pixels(mask, truth)
+        areas = region_areas(truth) if truth is not None and truth.any() else None
+        row = Row(sample.name, sample.kind, scored.score, anomalous, counts)
+        return Judged(row, scored, mask, truth, areas)
+
+    ordered = sorted(samples, key=lambda sample: (sample.kind != GOOD, sample.kind))
+    return ahead(compare, model.score(ordered), lambda judged: 8 * judged.scored.map.nbytes)
+
+
+def measure(judged: Iterator[Judged]) -> Measured:
+    """The figures, overall and for each kind of defect against the normal images."""
+    rows: list[Row] = []
+    per_kind, normal, everything = {}, None, None
+    for kind, group in itertools.groupby(judged, lambda item: item.row.kind):
+        tally = None
+        for item in group:
+            rows.append(item.row)
+            if item.truth is not None:
+                tally = tally or PixelTally()
+                tally.add(item.scored.map, item.areas, item.scored.counted)
+            del item
+        counts = tally.total() if tally else None
+        everything = _merged(everything, counts)
+        if kind == GOOD:
+            normal = counts
+        else:
+            chosen = [row for row in rows if row.kind in (GOOD, kind)]
+            per_kind[kind] = figures.summarise(chosen, _curve(_merged(normal, counts)))
+    pixels = _curve(everything)
+    return Measured(figures.summarise(rows, pixels) | {"per_kind": per_kind}, rows, pixels)
+
+
+def _merged(a: Any, b: Any) -> Any:
+    return a.merge(b) if a and b else a or b
+
+
+def _curve(counts: Any) -> Curve | None:
+    return counts.curve() if counts else None
+
+
+def _table(rows: Sequence[Row]) -> bytes:
+    columns = ("path", "kind", "label", "score", "anomalous", "f1", "iou", "precision", "recall")
+    columns += ("true_positives", "false_positives", "false_negatives")  # type: ignore[assignment]
+    table = (
+        [
+            as_path_cell(r.path),
+            r.kind,
+            int(r.defective),
+            r.score,
+            int(r.anomalous),
+            *r.overlap().values(),
+            *(r.pixels or [None] * 3),
+        ]
+        for r in rows
+    )
+    return csv_bytes(columns, table)

@@ -1,0 +1,61 @@
+"""What training writes down as it goes: a CSV file, TensorBoard events and pictures."""
+
+import csv
+import io
+
+import numpy as np
+from tensorboardX import SummaryWriter
+
+from jax_anomaly.data.outputs import csv_bytes, png_bytes
+from jax_anomaly.workflows.run import Run
+
+_CSV = "training_log.csv"
+
+
+class TrainingLog:
+    """Entries after `step`, left by a run that died past its last checkpoint, are dropped."""
+
+    def __init__(self, run: Run, step: int) -> None:
+        self._run = run
+        self._rows = [row for row in read(run) if row["step"] <= step]
+        self._written = 0
+        self.seconds_before = self._rows[-1]["seconds"] if self._rows else 0.0
+        self._events = SummaryWriter(
+            str(run.path / "tensorboard"), purge_step=step + 1 if step else None
+        )
+
+    def add(self, step: int, seconds: float, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._events.add_scalar(name, value, step)
+        self._rows.append({"step": step, "seconds": round(seconds, 1), **values})
+        # The whole file is replaced each time, so a long run does it less and less often.
+        if len(self._rows) >= 1.01 * self._written or "validation_loss" in values:
+            self._write()
+
+    def picture(self, step: int, pixels: np.ndarray) -> None:
+        self._run.write_bytes(f"samples/step_{step:07d}.png", png_bytes(pixels))
+        self._events.add_image("samples", pixels, step, dataformats="HWC")
+        self._events.flush()
+
+    def close(self) -> None:
+        self._events.close()
+        if len(self._rows) > self._written:
+            self._write()
+
+    def _write(self) -> None:
+        columns = list(dict.fromkeys(name for row in self._rows for name in row))
+        table = ([row.get(name) for name in columns] for row in self._rows)
+        self._run.write_bytes(_CSV, csv_bytes(columns, table))
+        self._written = len(self._rows)
+
+
+def read(run: Run) -> list[dict[str, float]]:
+    path = run.path / _CSV
+    rows = csv.DictReader(io.StringIO(path.read_text() if path.exists() else ""))
+    try:
+        return [
+            {name: (int if name == "step" else float)(cell) for name, cell in row.items() if cell}
+            for row in rows
+        ]
+    except (ValueError, TypeError) as error:
+        raise run.damaged(_CSV, error) from error

@@ -1,0 +1,193 @@
+"""The one training loop."""
+
+import math
+import signal
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import clu.metrics
+import clu.parameter_overview
+import jax
+import numpy as np
+from jaxtyping import Array
+from ml_collections import ConfigDict
+
+from jax_anomaly import methods
+from jax_anomaly.data.prefetch import ahead
+from jax_anomaly.errors import UserError
+from jax_anomaly.methods.record import State
+from jax_anomaly.workflows import checkpoints, keys, pictures, progress
+from jax_anomaly.workflows.logs import TrainingLog
+from jax_anomaly.workflows.run import Run
+from jax_anomaly.workflows.sharding import DataParallel
+
+Averages = dict[str, clu.metrics.Average]
+BatchFn = Callable[[int], np.ndarray]  # a step -> this host's part of its batch
+
+
+class Stopped(SystemExit):
+    """A signal asked training to stop, and its state is saved."""
+
+
+def step_fn(config: ConfigDict, devices: DataParallel) -> Any:
+    """The compiled training step: `(state, images) -> (state, losses)`. It consumes the state."""
+    method = methods.get(config.method)
+
+    def step(state: State, images: Array) -> tuple[State, Averages]:
+        key = jax.random.fold_in(keys.of(config, "train"), state.step)
+        state, losses = method.step(key, config, state, images)
+        return state, {k: clu.metrics.Average.from_model_output(v) for k, v in losses.items()}
+
+    shardings = (devices.replicated, devices.split)
+    return jax.jit(step, in_shardings=shardings, out_shardings=devices.replicated, donate_argnums=0)
+
+
+def fit(
+    run: Run, config: ConfigDict, devices: DataParallel, batch_fn: BatchFn, validation: list[Array]
+) -> None:
+    """Train from the run's last checkpoint, or from nothing, up to `train.steps`."""
+    settings, saved = config.train, checkpoints.listed(run)
+    start = saved[-1].step if saved else 0
+    state = _initial_state(run, config, devices, devices.batch(batch_fn(0)), start)
+    step, review = step_fn(config, devices), _review_fn(config, devices, validation)
+    batches = ahead(batch_fn, range(start, settings.steps), lambda batch: batch.nbytes)
+    with (
+        _stop_requests() as stop,
+        closing(TrainingLog(run, start)) as log,
+        checkpoints.Writer(run) as writer,
+        progress.bar(None, "training", settings.steps, "step", start) as bar,
+    ):
+        clock = _Clock(log.seconds_before)
+        averages: Averages | None = None
+        for done, images in enumerate(clock.waiting_for(batches), start + 1):
+            state, losses = step(state, devices.batch(images))
+            # Waiting for the step before keeps the host one step ahead of the devices, no more.
+            jax.block_until_ready(averages)
+            averages = _merge(averages, losses) if averages else losses
+            bar.update()
+            stopping = stop(done)
+            reviewing = done % settings.checkpoint_every == 0 or done == settings.steps
+            if not (stopping or reviewing or done % settings.log_every == 0):
+                continue
+            figures = {name: float(a.compute()) for name, a in averages.items()}
+            averages = None
+            _require_finite(all(map(math.isfinite, figures.values())), run, done, writer)
+            bar.set_postfix(loss=f"{figures['loss']:.4f}", refresh=False)
+            if reviewing:
+                figures["validation_loss"], picture = review(state.weights)
+                log.picture(done, picture)
+            log.add(done, clock.seconds(), figures | clock.rates(done - start))
+            if reviewing or stopping:
+                copy, loss = jax.tree.map(np.array, state), figures.get("validation_loss")
+                leaves = jax.tree.leaves((copy, loss))
+                _require_finite(all(np.isfinite(leaf).all() for leaf in leaves), run, done, writer)
+                writer.save(copy, loss)
+            if stopping:
+                writer.wait()
+                progress.note(f"stopped and saved at step {done}: run the command again to resume")
+                raise Stopped(130 if stopping == signal.SIGINT else 0)
+
+
+@jax.jit
+def _merge(a: Averages, b: Averages) -> Averages:
+    return {name: a[name].merge(b[name]) for name in a}
+
+
+def _initial_state(
+    run: Run, config: ConfigDict, devices: DataParallel, images: Array, step: int
+) -> State:
+    def init(images: Array) -> State:
+        return methods.get(config.method).init(keys.of(config, "init"), config, images)
+
+    if step:
+        progress.note(f"resuming from step {step}")
+        return devices.replicate(checkpoints.load_state(run, step, jax.eval_shape(init, images)))
+    state = jax.jit(init, out_shardings=devices.replicated)(images)
+    overview = clu.parameter_overview.get_parameter_overview(state.weights, include_stats=False)
+    run.write_bytes("parameters.txt", overview.encode() + b"\n")
+    count = clu.parameter_overview.count_parameters(state.weights)
+    progress.note(f"{config.method}: {count:,} parameters on {jax.device_count()} device(s)")
+    return state
+
+
+def _review_fn(
+    config: ConfigDict, devices: DataParallel, validation: list[Array]
+) -> Callable[[Any], tuple[float, np.ndarray]]:
+    """Weights -> their validation loss and a picture, always with the same images and noise."""
+    method = methods.get(config.method)
+
+    def review(weights: Any, index: Array, images: Array) -> tuple[Array, dict[str, Array]]:
+        key = jax.random.fold_in(keys.of(config, "validate"), index)
+        few = images[:: -(-len(images) // 8)]
+        if method.pictures:
+            rows = method.pictures(key, config, weights, few)
+        else:
+            rows = {"input": few, "output": method.score(key, config, weights, few).reconstructions}
+        return method.validate(key, config, weights, images).mean(), OrderedDict(rows)
+
+    compiled = jax.jit(review, out_shardings=devices.replicated)
+
+    def run_review(weights: Any) -> tuple[float, np.ndarray]:
+        results = jax.device_get([compiled(weights, *batch) for batch in enumerate(validation)])
+        return float(np.mean([loss for loss, _ in results])), pictures.grid(results[0][1])
+
+    return run_review
+
+
+def _require_finite(finite: bool, run: Run, step: int, writer: checkpoints.Writer) -> None:
+    if not finite:
+        writer.wait()
+        saved = checkpoints.listed(run)
+        kept = f"the checkpoint of step {saved[-1].step} is kept" if saved else "nothing was saved"
+        raise UserError(
+            f"the loss became NaN or infinite by step {step}, and {kept}: "
+            "train again with a lower train.learning_rate"
+        )
+
+
+@contextmanager
+def _stop_requests() -> Iterator[Callable[[int], int | None]]:
+    """Turn the first SIGTERM or Ctrl-C into a request, which the loop grants between steps."""
+    received: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    usual = {s: signal.getsignal(s) for s in (signal.SIGTERM, signal.SIGINT) if in_main}
+
+    def request(number: int, _: Any) -> None:
+        received.append(number)
+        signal.signal(signal.SIGINT, usual[signal.SIGINT])
+
+    for number in usual:
+        signal.signal(number, request)
+    try:
+        yield lambda step: received[0] if received else None
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+class _Clock:
+    """Training time, and how much of it went on waiting for data."""
+
+    def __init__(self, before: float) -> None:
+        self._before, self._started, self._waited = before, time.perf_counter(), 0.0
+        self._mark = (0, self._started, 0.0)
+
+    def waiting_for(self, batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def seconds(self) -> float:
+        return self._before + time.perf_counter() - self._started
+
+    def rates(self, steps: int) -> dict[str, float]:
+        """Since the last call."""
+        previous, self._mark = self._mark, (steps, time.perf_counter(), self._waited)
+        done, took, waited = (now - then for now, then in zip(self._mark, previous, strict=True))
+        return {"steps_per_second": round(done / took, 2), "input_wait": round(waited / took, 4)}

@@ -1,0 +1,175 @@
+"""`load`: a trained run, ready to predict."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jax_anomaly import methods
+from jax_anomaly.data import files, samples
+from jax_anomaly.errors import UserError
+from jax_anomaly.methods.record import Diffusion, Weights
+from jax_anomaly.workflows import checkpoints, normals, pictures, progress, settings
+from jax_anomaly.workflows.run import Run, digest
+from jax_anomaly.workflows.scoring import OnError, Scored, Scorer
+from jax_anomaly.workflows.thresholds import Thresholds
+
+OFFICIAL = "threshold.json"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One input's result. Arrays have the input's own height and width, or a volume's shape.
+
+    `reconstruction` is in [-1, 1]; an image's has a last axis of channels.
+    """
+
+    path: str
+    score: float
+    anomalous: bool
+    anomaly_map: np.ndarray
+    mask: np.ndarray
+    reconstruction: np.ndarray
+
+
+class Predictions(list[Prediction]):
+    """A list of `Prediction`. Each field is also an attribute, stacked over the inputs.
+
+    Arrays of different sizes come as a list.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Prediction.__annotations__:
+            raise AttributeError(name)
+        values = [getattr(prediction, name) for prediction in self]
+        return np.array(values) if len({np.shape(value) for value in values}) < 2 else values
+
+
+class Model:
+    """A run's weights with one choice of scoring settings, and the thresholds that go with both."""
+
+    def __init__(self, run: Run, overrides: settings.Overrides = None) -> None:
+        saved = checkpoints.listed(run)
+        if not saved:
+            raise UserError(f"{run.path} has no checkpoint yet: run `jax-anomaly train` again")
+        self.run = run
+        self.official = run.read(OFFICIAL) if (run.path / OFFICIAL).exists() else {}
+        config = settings.resolve(run.read("config.json"), self.official.get("settings"))
+        config = settings.resolve(config, settings.for_scoring(overrides, config))
+        self.config: ConfigDict
+        self.config, self.ignored = run.with_own_ignore_mask(config)
+        self.checkpoint = checkpoints.choose(saved, self.config.score.checkpoint)
+        self.input_format = run.input_format()
+
+    def predict(self, images: Any) -> Predictions:
+        """Score a file, a folder, an array, a batch of arrays, or a list of any of these.
+
+        Arrays hold values as an image file would, such as uint8 from 0 to 255.
+        """
+        return Predictions(map(self._prediction, self.score(samples.from_inputs(images))))
+
+    def score(
+        self, inputs: Sequence[samples.Sample], on_error: OnError | None = None
+    ) -> Iterator[Scored]:
+        """Stream the maps of samples that the thresholds can judge."""
+        thresholds, fitting = self.thresholds, []
+        for sample in inputs:
+            try:
+                thresholds.require_unit(sample.name, sample.is_volume)
+                fitting.append(sample)
+            except UserError as error:
+                if on_error is None:
+                    raise
+                on_error(sample, error)
+        return progress.counted(self.scorer(fitting, on_error), "scoring", len(fitting))
+
+    def decide(self, scored: Scored) -> tuple[bool, np.ndarray]:
+        return self.thresholds.decide(scored, self.config.mask)
+
+    def panel(self, scored: Scored, mask: np.ndarray, truth: np.ndarray | None) -> np.ndarray:
+        limits = self.thresholds.colour_range()
+        return pictures.panel(scored, self.input_format, limits, mask, truth)
+
+    @cached_property
+    def params(self) -> Weights:
+        return checkpoints.load_weights(self.run, self.checkpoint.step)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        if self.ignored is None:
+            return Scorer(self.config, self.params, self.input_format)
+        typical = self.run.read_arrays("data.npz")["mean"]
+        return Scorer(self.config, self.params, self.input_format, (self.ignored, typical))
+
+    @cached_property
+    def thresholds(self) -> Thresholds:
+        """Never those of other weights or settings: if none are stored for these, it calibrates."""
+        if self.config.threshold.value is not None:
+            return Thresholds(float(self.config.threshold.value))
+        if self.official.get("fingerprint") == self.fingerprint:
+            return Thresholds(**self.official["thresholds"])
+        cached = f"calibrations/{digest([self.fingerprint, self.official])}.json"
+        if (self.run.path / cached).exists():
+            return Thresholds(**self.run.read(cached))
+        progress.note("these weights and settings have no thresholds yet: calibrating")
+        thresholds = self.fit_thresholds(normals.remembered(self.run, self.official))
+        with suppress(OSError):  # a read-only run still works, only slower
+            self.run.write(cached, asdict(thresholds))
+        return thresholds
+
+    def fit_thresholds(self, normal: Sequence[samples.Sample]) -> Thresholds:
+        scored = progress.counted(self.scorer(normal), "calibrating", len(normal))
+        thresholds = Thresholds.fit(scored, self.config.threshold)
+        if thresholds.false_alarm_rate != (wanted := self.config.threshold.false_alarm_rate):
+            progress.note(
+                f"note: {len(normal)} normal {thresholds.unit}(s) support a false-alarm rate of "
+                f"{thresholds.false_alarm_rate:.1%}, not {wanted:.1%}, "
+                f"which takes {int(np.ceil(1 / wanted - 1e-9)) - 1}"
+            )
+        return thresholds
+
+    @property
+    def fingerprint(self) -> str:
+        """Of everything that the thresholds depend on, but for the images."""
+        chosen = settings.scoring_part(self.config)
+        idle = ("mask.", "score.batch_size", "score.checkpoint")
+        return digest(
+            [self.checkpoint.id, {k: v for k, v in chosen.items() if not k.startswith(idle)}]
+        )
+
+    @cached_property
+    def diffusion(self) -> Diffusion:
+        parts = methods.get(self.config.method).diffusion
+        if parts is None:
+            raise UserError(f"{self.run.path} is a {self.config.method} run, not a diffusion model")
+        return parts(self.config)
+
+    @property
+    def apply_fn(self) -> Any:
+        """`(params, x, t) -> predicted noise`."""
+        return self.diffusion.apply_fn
+
+    @property
+    def schedule(self) -> Any:
+        return self.diffusion.schedule
+
+    @property
+    def noise_fn(self) -> Any:
+        return self.diffusion.noise_fn
+
+    def _prediction(self, scored: Scored) -> Prediction:
+        anomalous, mask = self.decide(scored)
+        reconstruction = self.input_format.to_input_size(scored.reconstruction, scored.scan.shape)
+        if scored.scan.geometry:
+            reconstruction = reconstruction.mean(-1)
+        arrays = map(scored.scan.as_stored, (scored.map, mask, reconstruction))
+        return Prediction(scored.sample.name, scored.score, anomalous, *arrays)
+
+
+def load(workdir: files.PathLike, overrides: settings.Overrides = None) -> Model:
+    """Open a run. `overrides` may change how it scores, as in `{"score.sampler": "chain"}`."""
+    return Model(Run.open(workdir), overrides)

@@ -1,0 +1,160 @@
+"""The one path from a sample to its anomaly map and score."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+from ml_collections import ConfigDict
+
+from jax_anomaly import methods
+from jax_anomaly.data import audit, views
+from jax_anomaly.data.decode import Scan
+from jax_anomaly.data.prefetch import ahead
+from jax_anomaly.data.samples import Sample
+from jax_anomaly.errors import UserError
+from jax_anomaly.methods.record import Scores, Weights
+from jax_anomaly.workflows import keys, settings, sharding
+
+OnError = Callable[[Sample, UserError], None]
+
+_GROUP_BYTES = 2**26
+_GROUP_BATCHES = 8
+
+
+@dataclass
+class Scored:
+    """`map` has the scan's shape, (slices, h, w); `reconstruction` the network's resolution."""
+
+    sample: Sample
+    scan: Scan
+    map: np.ndarray
+    reconstruction: np.ndarray
+    counted: np.ndarray | None  # false where the ignore mask is set
+
+    @cached_property
+    def score(self) -> float:
+        return float(self.map.max())
+
+
+@dataclass
+class _Job:
+    sample: Sample
+    scan: Scan
+    images: np.ndarray
+    ignored: np.ndarray | None
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.images.nbytes + 5 * self.scan.pixels.nbytes
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """`ignore` is a mask of what to leave out, and a typical image to show the network there."""
+
+    config: ConfigDict
+    weights: Weights
+    input_format: views.InputFormat
+    ignore: tuple[np.ndarray, np.ndarray] | None = None
+
+    def __call__(
+        self, samples: Iterable[Sample], on_error: OnError | None = None
+    ) -> Iterator[Scored]:
+        """Score in order. A bad sample raises, unless `on_error` takes it."""
+
+        def load(sample: Sample) -> _Job | tuple[Sample, UserError]:
+            try:
+                return self._load(sample)
+            except UserError as error:
+                return sample, error
+
+        def fail(sample: Sample, error: UserError) -> None:
+            if on_error is None:
+                raise error
+            on_error(sample, error)
+
+        def is_finite(scored: Scored) -> bool:
+            if not np.isfinite(scored.score):
+                fail(scored.sample, UserError(f"{scored.sample.name} got a NaN score: retrain"))
+            return bool(np.isfinite(scored.score))
+
+        def finished(group: deque[_Job]) -> Iterator[Scored]:
+            return filter(is_finite, self._finish(group))
+
+        # Samples share batches in groups, which bounds how many are in memory at once.
+        group: deque[_Job] = deque()
+        batch = self.config.score.batch_size * jax.local_device_count()
+        held = count = 0
+        for job in ahead(load, samples, lambda job: getattr(job, "nbytes", 0)):
+            if isinstance(job, tuple):
+                fail(*job)
+                continue
+            group.append(job)
+            held, count = held + job.nbytes, count + len(job.images)
+            del job
+            if held > _GROUP_BYTES or count >= _GROUP_BATCHES * batch:
+                yield from finished(group)
+                held = count = 0
+        yield from finished(group)
+
+    @cached_property
+    def _program(self) -> tuple[Any, Any]:
+        """The compiled function, shared between equal configs, and its arguments."""
+        flat = settings.flatten(self.config)
+        traced = {k: flat.pop(k) for k in methods.get(self.config.method).traced if flat[k]}
+        fixed = {k: v for k, v in flat.items() if not k.startswith(("threshold.", "mask."))}
+        numbers = jax.tree.map(np.asarray, traced)
+        return _compile(json.dumps(fixed)), sharding.on_local_devices((self.weights, numbers))
+
+    def _load(self, sample: Sample) -> _Job:
+        scan = sample.read()
+        images = self.input_format.prepare(scan, sample.name)
+        if self.ignore is None:
+            return _Job(sample, scan, images, None)
+        # Painted over, so that nothing in the region can reach the pixels around it.
+        ignored = audit.fitted_ignore_mask(self.ignore[0], scan.shape, sample.name)
+        touched = self.input_format.to_network_size(ignored[..., None]) > 0
+        np.copyto(images, views.resize_all(self.ignore[1][None], images.shape[1:3]), where=touched)
+        return _Job(sample, scan, images, ignored)
+
+    def _finish(self, group: deque[_Job]) -> Iterator[Scored]:
+        size = self.input_format.size
+        squares = deque(j.images[w] for j in group for w in views.windows(j.images.shape, size))
+        taken = (squares.popleft() for _ in range(len(squares)))
+        results = sharding.each_image(*self._program, taken, self.config.score.batch_size)
+        while group:
+            yield self._assemble(group.popleft(), results)
+
+    def _assemble(self, job: _Job, results: Iterator[Scores]) -> Scored:
+        size, shape = self.input_format.size, job.images.shape
+        maps, reconstruction = views.Mosaic(shape[:3], size), views.Mosaic(shape, size)
+        for window in views.windows(shape, size):
+            result = next(results)
+            maps.add(window, np.asarray(result.maps))
+            reconstruction.add(window, np.asarray(result.reconstructions))
+        values = maps.values
+        if job.scan.geometry and (width := self.config.score.slice_median) > 1:
+            from scipy import ndimage
+
+            values = ndimage.median_filter(values, (width, 1, 1), mode="nearest")
+        values = self.input_format.to_input_size(values, job.scan.shape)
+        if job.ignored is None:
+            return Scored(job.sample, job.scan, values, reconstruction.values, None)
+        values[job.ignored] = min(values.min(), 0)
+        return Scored(job.sample, job.scan, values, reconstruction.values, ~job.ignored)
+
+
+@lru_cache(maxsize=16)
+def _compile(fixed: str) -> Any:
+    def score(shared: tuple[Weights, settings.Flat], images: Array) -> Scores:
+        weights, numbers = shared
+        config = settings.nest(settings.flatten(json.loads(fixed)) | numbers)
+        return methods.get(config.method).score(keys.of(config, "score"), config, weights, images)
+
+    return sharding.over_devices(score)

@@ -1,0 +1,126 @@
+"""`train`: check the data, start or resume the run, then calibrate."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jax_anomaly.data import audit, batches, files, layouts
+from jax_anomaly.data.outputs import exclusive
+from jax_anomaly.data.samples import Sample
+from jax_anomaly.data.views import InputFormat
+from jax_anomaly.errors import UserError
+from jax_anomaly.workflows import calibration, checkpoints, loop, progress, settings
+from jax_anomaly.workflows.model import Model
+from jax_anomaly.workflows.run import Run
+from jax_anomaly.workflows.sharding import DataParallel
+
+_VALIDATION_IMAGES = 256
+_MAY_CHANGE = ("train.steps", "train.log_every", "train.checkpoint_every")
+
+
+def train(
+    data: files.PathLike | np.ndarray,
+    workdir: files.PathLike,
+    method: str | None = None,
+    preset: str | None = None,
+    config: files.PathLike | settings.Overrides = None,
+    overrides: settings.Overrides = None,
+) -> Model:
+    """Train on normal images, set the thresholds, and return the model.
+
+    Calling it again resumes an unfinished run, and a larger `train.steps` continues a finished one.
+
+    Args:
+        data: a folder, an .npy or .npz file, or an array of normal images.
+        workdir: the run folder.
+        method: a name in the registry; the default is `anoddpm`.
+        preset: `small` (the default) or `paper`.
+        config: a file with `get_config()`, or the settings themselves.
+        overrides: settings by dotted key, which win over `config`.
+    """
+    resolved = settings.choose(method, preset, config, overrides)
+    dataset = layouts.open_dataset(data, resolved.data.normal_label)
+    split = dataset.with_validation(resolved.seed, resolved.data.validation_fraction)
+    audit.require_one_kind([*split.train, *split.val])
+    run = Run.claim(workdir)
+    resolved, ignored = run.with_own_ignore_mask(resolved)
+    devices = DataParallel(resolved.train.batch_size, resolved.train.get("accumulate", 1))
+    for problem in audit.summarised(audit.cheap_problems(dataset)):
+        progress.note(f"warning: {problem}")
+
+    run.path.mkdir(parents=True, exist_ok=True)
+    with exclusive(run.path, "training"):
+        saved = checkpoints.listed(run)
+        if saved:
+            _refuse_changes(run, resolved, saved[-1].step)
+            input_format = run.input_format()
+        else:
+            input_format = InputFormat.fit(split.train, *settings.input_shape(resolved))
+        if ignored is not None:
+            audit.fitted_ignore_mask(ignored, split.val[0].read().shape, split.val[0].name)
+        with closing(batches.Store(input_format)) as store:
+            samples = [*split.train, *split.val]
+            content = _fill(store, samples)
+            trained_on = content[: len(split.train)]
+            if saved and not np.array_equal(run.read_arrays("data.npz")["train"], trained_on):
+                raise UserError(
+                    f"{run.path} was trained on other images than those in "
+                    f"{dataset.location or 'this array'}: train in a new folder"
+                )
+            run.start(resolved, input_format, data=dataset.location, names=split.signature())
+            run.keep_ignore_mask(resolved, ignored)
+            if not saved or saved[-1].step < resolved.train.steps:
+                _fit(run, resolved, devices, store, trained_on, len(split.val))
+        return calibration.after_training(run, split)
+
+
+def _fill(store: batches.Store, samples: Sequence[Sample]) -> np.ndarray:
+    digests = store.fill(samples, range(len(samples)))
+    return np.fromiter(progress.bar(digests, "reading", len(samples), "file"), np.uint64)
+
+
+def _fit(
+    run: Run,
+    config: ConfigDict,
+    devices: DataParallel,
+    store: batches.Store,
+    trained_on: np.ndarray,
+    held_out: int,
+) -> None:
+    size, slots = config.train.batch_size, devices.slots
+
+    def batch(first: int, count: int, step: int) -> np.ndarray:
+        indices, positions = batches.draw(config.seed, step, count, size)
+        return store.crops(first + indices[slots], positions[slots])
+
+    steps = range(-(-_VALIDATION_IMAGES // size))
+    validation = [batch(len(trained_on), held_out, step) for step in steps]
+    mean = np.mean([images.mean(0) for images in validation], axis=0)
+    run.write_arrays("data.npz", train=trained_on, mean=mean)
+    batch_fn = partial(batch, 0, len(trained_on))
+    loop.fit(run, config, devices, batch_fn, [devices.batch(images) for images in validation])
+
+
+def _refuse_changes(run: Run, config: ConfigDict, step: int) -> None:
+    if run.facts().get("imported"):
+        raise UserError(f"{run.path} was imported, with no optimiser state: train in a new folder")
+    old: dict[str, Any] = settings.flatten(run.config())
+    changed = [
+        f"{key} is {settings.show(old.get(key))} there, not {settings.show(value)}"
+        for key, value in settings.flatten(config).items()
+        if key not in _MAY_CHANGE and old.get(key) != value
+    ]
+    if changed:
+        raise UserError(
+            f"{run.path} has a different config ({'; '.join(changed[:6])}): give the same "
+            "settings, or a new --workdir; `calibrate --set` changes the scoring"
+        )
+    if config.train.steps < step:
+        raise UserError(
+            f"{run.path} is at step {step}, past train.steps={config.train.steps}: "
+            "ask for at least that many, or give a new --workdir"
+        )
