@@ -65,7 +65,7 @@ def loss(
     images: Images,
     schedule: Schedule,
     noise_fn: NoiseFn,
-    max_depth: int | None = None,
+    max_depth: Steps | None = None,
     kind: str = "l2",
 ) -> Float[Array, " b"]:
     """Each image's error in predicting its noise, at a uniform step below `max_depth`.
@@ -75,7 +75,8 @@ def loss(
     if kind not in ("l1", "l2", "hybrid"):
         raise ValueError(f"kind must be l1, l2 or hybrid, not {kind!r}")
     t_key, noise_key = jax.random.split(key)
-    t = jax.random.randint(t_key, images.shape[:1], 0, max_depth or np.size(schedule.beta))
+    limit = np.size(schedule.beta) if max_depth is None else max_depth
+    t = jax.random.randint(t_key, images.shape[:1], 0, limit)
     noise = noise_fn(noise_key, images.shape, t)
     x = jnp.asarray(add_noise(schedule, images, noise, t))
     predicted = denoise_fn(x, t)

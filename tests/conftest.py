@@ -1,12 +1,37 @@
 import os
+import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+TINY = {
+    "data.size": 16,
+    "model.width": 16,
+    "model.multipliers": (1,),
+    "model.fold": 2,
+    "train.steps": 60,
+    "train.batch_size": 8,
+    "train.warmup_steps": 5,
+    "train.log_every": 10,
+    "train.checkpoint_every": 30,
+    "score.median": 3,
+}
+
+
+def pytest_configure(config):
+    """Workers and subprocesses share one compilation cache, which lasts for one test run."""
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +39,70 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the public data sets are not beside the checkout")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return TINY
+
+
+@pytest.fixture(scope="session")
+def tiny_flags():
+    return [f"--set={key}={value}" for key, value in TINY.items()]
+
+
+@pytest.fixture(scope="session")
+def washers(tmp_path_factory):
+    """A small data set that no test may change."""
+    from jax_anomaly.data import synthetic
+
+    root = tmp_path_factory.mktemp("washers")
+    for name, content in synthetic.dataset_files(train=24, val=20, test=3, size=32):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+    return root
+
+
+@pytest.fixture(scope="session")
+def trained(washers, tmp_path_factory):
+    """A run on `washers` that no test may change."""
+    import jax_anomaly as ja
+
+    workdir = tmp_path_factory.mktemp("trained")
+    ja.train(washers, workdir, config=TINY)
+    return workdir
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return Path(shutil.copytree(trained, tmp_path / "run"))
+
+
+@pytest.fixture
+def data(washers, tmp_path):
+    return Path(shutil.copytree(washers, tmp_path / "data"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Returns its status, output and error output."""
+    from jax_anomaly.cli import main
+
+    def call(*args):
+        status = main([str(arg) for arg in args])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def spawn():
+    """Starts a command in a process of its own."""
+
+    def start(*args, **env):
+        command = [sys.executable, "-m", "jax_anomaly", *map(str, args)]
+        environment = os.environ | {key: str(value) for key, value in env.items()}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, env=environment, **pipes)
+
+    return start

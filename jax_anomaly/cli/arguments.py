@@ -74,6 +74,12 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("setting", choices=("depth", "period"))
     sub.add_argument("data", metavar="DATA", nargs="?", help="default: the run's own data")
     sub.add_argument("--values", metavar="X", type=float, nargs="+", help="the values to try")
+    sub.add_argument(
+        "--steps",
+        metavar="N",
+        type=int,
+        help="for period: further training of a copy at each value; default: a fifth of the run's",
+    )
     out(sub, "RUN/sweeps/SETTING")
 
     sub = command("sample", "generate images from pure noise", on_run=True)

@@ -75,7 +75,7 @@ def sweep(args: Namespace) -> None:
     from jax_anomaly.workflows.sweeps import sweep
 
     overrides = settings.parse(args.set)
-    _say(sweep(args.run, args.setting, args.data, args.out, args.values, overrides))
+    _say(sweep(args.run, args.setting, args.data, args.out, args.values, overrides, args.steps))
 
 
 def sample(args: Namespace) -> None:

@@ -74,9 +74,9 @@ def cheap_problems(dataset: Dataset) -> Iterator[str]:
 
     normal = {key(sample): sample for sample in (*dataset.train, *dataset.val) if dataset.test}
     for sample in dataset.test:
-        if (found := key(sample)) and (twin := normal.get(found)):
-            if epath.Path(twin.source).read_bytes() == epath.Path(sample.source).read_bytes():
-                yield _leak(sample.name, twin.name)
+        twin = normal.get(found) if (found := key(sample)) else None
+        if twin and epath.Path(twin.source).read_bytes() == epath.Path(sample.source).read_bytes():
+            yield _leak(sample.name, twin.name)
 
 
 def summarised(problems: Iterable[str], most: int = 3) -> list[str]:

@@ -68,21 +68,19 @@ def read_mask(source: epath.Path | np.ndarray, name: str) -> np.ndarray:
 
 
 def _has_soft_edges(level: np.ndarray) -> bool:
-    """Tell blur from labels: a label fills an area, while a blurred value lies along an edge."""
-    marked = level[level > 0]
-    values = np.unique(marked)
+    """Tell blur from labels: most faint pixels of a blurred edge lie beside a brighter one."""
+    values = np.unique(level[level > 0])
     if len(values) < 2:
         return False
     if level.dtype.kind == "f" and (values != np.round(values)).any():
         return True
-    if values[-1] < 32:  # numbered classes
+    if values[-1] < 16:  # numbered classes
         return False
-    # Each value's thickness: the share of its pixels that begin a 2x2 square of that value.
-    corner = level[:, :-1, :-1]
-    solid = (corner > 0) & (corner == level[:, 1:, :-1]) & (corner == level[:, :-1, 1:])
-    solid &= corner == level[:, 1:, 1:]
-    faint = values[-1] / 2
-    return np.count_nonzero(corner[solid] <= faint) < 0.25 * np.count_nonzero(marked <= faint)
+    faint = (level > 0) & (level <= values[-1] / 2)
+    around = np.pad(level, ((0, 0), (1, 1), (1, 1)))
+    sides = (around[:, 2:, 1:-1], around[:, :-2, 1:-1], around[:, 1:-1, 2:], around[:, 1:-1, :-2])
+    climbing = np.maximum.reduce([side[faint] for side in sides]) > level[faint]
+    return bool(climbing.sum() > climbing.size / 2)
 
 
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS:,} pixels: crop, split or shrink it"

@@ -99,7 +99,7 @@ def results_folder(
         for name in sorted(old, key=lambda name: name not in names[:1]):
             (folder / name).unlink(missing_ok=True)
         for parent in sorted({(folder / name).parent for name in old} - {folder}, reverse=True):
-            with suppress(OSError):  # it stays if the user has put something in it
+            with suppress(OSError, ValueError):  # it stays if the user has put something in it
                 parent.rmdir()
         for parent in {(folder / name).parent for name in new}:
             parent.mkdir(parents=True, exist_ok=True)

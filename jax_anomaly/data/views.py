@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image
@@ -27,7 +27,7 @@ class InputFormat:
     size: int
     channels: int
     tile: bool = False
-    intensity: Intensity = Intensity()
+    intensity: Intensity = field(default_factory=Intensity)
 
     @classmethod
     def fit(
@@ -55,6 +55,12 @@ class InputFormat:
         if not self.tile:
             return self.scale(scan, name, (self.size, self.size))
         return self.pad(self.scale(scan, name, scan.shape[1:]))
+
+    def centre(self, sample: Sample) -> np.ndarray:
+        """One square that stands for a sample: its middle slice, or its middle tile."""
+        images = self.prepare(sample.read(), sample.name)
+        y, x = ((side - self.size) // 2 for side in images.shape[1:3])
+        return images[len(images) // 2, y : y + self.size, x : x + self.size].copy()
 
     def pad(self, stack: np.ndarray) -> np.ndarray:
         """Mirror (slices, h, w, c) out to at least one tile."""

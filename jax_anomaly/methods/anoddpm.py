@@ -16,6 +16,7 @@ from jax_anomaly.methods.record import Diffusion, Method, Pictures, Scores, Stat
 from jax_anomaly.networks.unet import UNet
 
 _SCHEDULES = {"linear": diffusion.linear_schedule, "cosine": diffusion.cosine_schedule}
+_PERIODS_PER_SIDE = {"small": 8, "paper": 4}
 _PAPER_DEPTH = (250,)
 _SINGLE_DEPTH = (50, 100)
 
@@ -33,7 +34,8 @@ def defaults(preset: str) -> ConfigDict:
         "dtype": "float32",
     }
     config.noise = {"kind": "simplex", "period": None, "octaves": None, "persistence": 0.8}
-    config.diffusion = {"schedule": "linear", "length": 1000, "max_depth": 300, "loss": "l2"}
+    config.diffusion = {"schedule": "linear", "length": 1000, "max_depth": 800, "loss": "l2"}
+    config.diffusion.focus = 0.8
     config.train = {"steps": 4000, **descent.DEFAULTS}
     config.augment = dict(augment.DEFAULTS)
     config.score = {"sampler": "single", "depth": None, "steps": 4, "draws": None}
@@ -42,7 +44,7 @@ def defaults(preset: str) -> ConfigDict:
         config.data = {"size": 256}
         config.model.update(width=128, multipliers=(1, 1, 2, 2, 4, 4), blocks=2, fold=1)
         config.model.update(attention_levels=(3, 4, 5), resampling_blocks=True, dtype="bfloat16")
-        config.diffusion.max_depth = 800
+        config.diffusion.focus = 0.0
         config.train.update(steps=300_000, batch_size=1, checkpoint_every=5000, ema=0.9999)
         config.train.update(learning_rate=1e-4, warmup_steps=0, decay_steps=None)
         config.train.update(weight_decay=0.0, beta2=0.999)
@@ -58,6 +60,7 @@ RULES = {
     **augment.RULES,
     **comparison.RULES,
     "model.width": rules.Rule("an even number", lambda v: rules.whole(2).accepts(v) and v % 2 == 0),
+    "model.multipliers": rules.several(rules.POSITIVE),
     "model.attention_levels": rules.several(rules.whole(0), at_least=0),
     "model.dtype": rules.one_of("float32", "bfloat16"),
     "noise.kind": rules.one_of("simplex", "gaussian"),
@@ -65,6 +68,7 @@ RULES = {
     "noise.octaves": rules.optional(rules.whole(1, 16)),
     "diffusion.schedule": rules.one_of(*_SCHEDULES),
     "diffusion.length": rules.whole(2),
+    "diffusion.focus": rules.FRACTION,
     "diffusion.loss": rules.one_of("l2", "l1", "hybrid"),
     "score.sampler": rules.one_of("chain", "strided", "single"),
     "score.depth": rules.optional(rules.several(rules.whole(1))),
@@ -88,23 +92,8 @@ def check(config: ConfigDict) -> None:
 
 
 def parts(config: ConfigDict) -> Diffusion:
-    network = _network(config)
-
-    def apply_fn(params: Weights, x: Array, t: Any) -> Any:
-        return network.apply({"params": params}, x, jnp.broadcast_to(t, x.shape[:1]))
-
-    schedule = _SCHEDULES[config.diffusion.schedule](config.diffusion.length)
-    if config.noise.kind == "gaussian":
-        return Diffusion(apply_fn, schedule, noise.gaussian)
-    # As in the paper at 256²: from a quarter of the image down to two pixels.
-    size, period = config.data.size, config.noise.period
-    noise_fn = partial(
-        noise.simplex,
-        octaves=config.noise.octaves or max(round(math.log2(size / 4)), 1),
-        persistence=config.noise.persistence,
-        period=size / 4 if period is None else period,
-    )
-    return Diffusion(apply_fn, schedule, noise_fn)
+    depth = max(_depths(config, "chain"))
+    return Diffusion(*_functions(config), config.diffusion.max_depth, depth)
 
 
 def init(key: Array, config: ConfigDict, images: Array) -> State:
@@ -124,36 +113,44 @@ def step(
 
 
 def validate(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Array:
-    apply_fn, schedule, noise_fn = parts(config)
+    apply_fn, schedule, noise_fn = _functions(config)
     denoise_fn, settings = partial(apply_fn, weights), config.diffusion
-    return diffusion.loss(
-        key, denoise_fn, images, schedule, noise_fn, settings.max_depth, settings.loss
-    )
+    focus_key, loss_key = jax.random.split(key)
+    focused = jax.random.bernoulli(focus_key, settings.focus, images.shape[:1])
+    depth = jnp.where(focused, max(settings.max_depth * 3 // 8, 1), settings.max_depth)
+    return diffusion.loss(loss_key, denoise_fn, images, schedule, noise_fn, depth, settings.loss)
 
 
 def score(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Scores:
     """Compare the images with the mean of their reconstructions over depths and draws."""
-    apply_fn, schedule, noise_fn = parts(config)
+    apply_fn, schedule, noise_fn = _functions(config)
     sampler, draws = config.score.sampler, config.score.draws
     if draws is None:
         draws = 0 if sampler == "single" else 1
-    noise_fn = noise.shared(noise_fn) if draws else noise.none
+    base_fn = noise.shared(noise_fn) if draws else noise.none
     steps = {"chain": None, "strided": config.score.steps, "single": 1}[sampler]
-    depths = jnp.tile(jnp.asarray(_depths(config)), max(draws, 1))
+    depths, draws = jnp.asarray(_depths(config)), max(draws, 1)
 
-    def add_one(total: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
-        key, depth = draw
+    def add_one(index: Array, total: Array) -> Array:
+        level, draw = jnp.divmod(index, draws)
+        # Draws come in pairs of opposite sign, whose errors cancel to first order.
+        pair_key, sign = jax.random.fold_in(key, index - draw % 2), 1 - 2 * (draw % 2)
+
+        def signed_fn(key: Array, shape: Any, t: Any) -> Array:
+            return sign * base_fn(key, shape, t)
+
         denoise_fn = partial(apply_fn, weights)
-        one = diffusion.reconstruct(key, denoise_fn, images, schedule, noise_fn, depth, steps)
-        return total + one / len(depths), None
+        return total + diffusion.reconstruct(
+            pair_key, denoise_fn, images, schedule, signed_fn, depths[level], steps
+        )
 
-    keys = jax.random.split(key, len(depths))
-    reconstructions, _ = jax.lax.scan(add_one, jnp.zeros_like(images), (keys, depths))
+    count = len(depths) * draws
+    reconstructions = jax.lax.fori_loop(0, count, add_one, jnp.zeros_like(images)) / count
     return comparison.compare(config.score, images, reconstructions)
 
 
 def pictures(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Pictures:
-    apply_fn, schedule, noise_fn = parts(config)
+    apply_fn, schedule, noise_fn = _functions(config)
     t = max(_depths(config)) - 1
     noised = jnp.asarray(diffusion.add_noise(schedule, images, noise_fn(key, images.shape, t), t))
     denoised = diffusion.remove_noise(schedule, noised, apply_fn(weights, noised, jnp.int32(t)), t)
@@ -161,26 +158,45 @@ def pictures(key: Array, config: ConfigDict, weights: Weights, images: Array) ->
 
 
 def preview(key: Array, config: ConfigDict, images: Array) -> Pictures:
-    _, schedule, noise_fn = parts(config)
+    _, schedule, noise_fn = _functions(config)
     augment_key, noise_key = jax.random.split(key)
     varied = augment.apply(augment_key, config.augment, images)
     field = noise_fn(noise_key, images.shape, 0)
     rows = {"input": images, "augmented": varied, "noise": field / (3 * field.std())}
-    for share in (12, 6, 3, 1):
+    for share in (16, 8, 4, 2, 1):
         depth = max(config.diffusion.max_depth // share, 1)
         noised = diffusion.add_noise(schedule, varied, field, depth - 1)
         rows[f"depth {depth}"] = jnp.asarray(noised)
     return rows
 
 
+def _functions(config: ConfigDict) -> tuple[Any, diffusion.Schedule, noise.NoiseFn]:
+    network = _network(config)
+
+    def apply_fn(params: Weights, x: Array, t: Any) -> Any:
+        return network.apply({"params": params}, x, jnp.broadcast_to(t, x.shape[:1]))
+
+    schedule = _SCHEDULES[config.diffusion.schedule](config.diffusion.length)
+    if config.noise.kind == "gaussian":
+        return apply_fn, schedule, noise.gaussian
+    usual = config.data.size / _PERIODS_PER_SIDE[config.preset]
+    noise_fn = partial(
+        noise.simplex,
+        octaves=config.noise.octaves or max(round(math.log2(usual)), 1),  # down to two pixels
+        persistence=config.noise.persistence,
+        period=usual if config.noise.period is None else config.noise.period,
+    )
+    return apply_fn, schedule, noise_fn
+
+
 def _network(config: ConfigDict) -> UNet:
     return UNet(**config.model.to_dict() | {"dtype": jnp.dtype(config.model.dtype)})
 
 
-def _depths(config: ConfigDict) -> tuple[int, ...]:
+def _depths(config: ConfigDict, sampler: str | None = None) -> tuple[int, ...]:
     if config.score.depth is not None:
         return config.score.depth
-    usual = _SINGLE_DEPTH if config.score.sampler == "single" else _PAPER_DEPTH
+    usual = _SINGLE_DEPTH if (sampler or config.score.sampler) == "single" else _PAPER_DEPTH
     settings = config.diffusion
     return tuple(min(max(d * settings.length // 1000, 1), settings.max_depth) for d in usual)
 

@@ -53,10 +53,10 @@ def step(
         gradients, losses = gradient_fn(params, key, images)
     else:
         # Interleaved, so that each part spans all devices.
-        inputs = jax.random.split(key, parts), images.reshape(-1, parts, *images.shape[1:])
+        split = jnp.asarray(images).reshape(-1, parts, *images.shape[1:])
 
         def add_part(total: Weights, part: Array) -> tuple[Weights, dict[str, Array]]:
-            gradients, losses = gradient_fn(params, inputs[0][part], inputs[1][:, part])
+            gradients, losses = gradient_fn(params, jax.random.fold_in(key, part), split[:, part])
             return jax.tree.map(lambda a, b: a + b / parts, total, gradients), losses
 
         zeros = jax.tree.map(jnp.zeros_like, params)

@@ -29,11 +29,16 @@ class Scores(NamedTuple):
 
 
 class Diffusion(NamedTuple):
-    """The parts of a diffusion model, as the functions of `jax_anomaly.diffusion` take them."""
+    """The parts of a diffusion model, as the functions of `jax_anomaly.diffusion` take them.
+
+    `max_depth` is the deepest that training goes, and `chain_depth` where the chain would start.
+    """
 
     apply_fn: Callable[[Weights, Array, Array], Array]
     schedule: Any
     noise_fn: Callable[..., Array]
+    max_depth: int
+    chain_depth: int
 
 
 @dataclass(frozen=True)

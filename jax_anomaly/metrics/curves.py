@@ -58,7 +58,7 @@ class Curve:
         return float((np.diff(self.recall) * self.precision[1:]).sum())
 
     def aupro(self, limit: float = 0.3) -> float | None:
-        """Area under mean per-region recall up to a false-positive rate of `limit`, over `limit`."""
+        """The mean of per-region recall over false-positive rates from 0 to `limit`."""
         if self.regions is None or not self.regions.any() or not self.has_both:
             return None
         x, y = self.false_positive_rate, _rate(self.regions)

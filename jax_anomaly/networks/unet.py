@@ -98,7 +98,7 @@ class UNet(nn.Module):
     """
 
     width: int = 32
-    multipliers: Sequence[int] = (1, 2, 2)
+    multipliers: Sequence[float] = (1, 2, 2)
     blocks: int = 1
     attention_levels: Sequence[int] = ()
     heads: int = 2
@@ -119,9 +119,10 @@ class UNet(nn.Module):
         if h % self.stride or w % self.stride:
             raise ValueError(f"this U-Net needs sides that divide by {self.stride}, not {h}x{w}")
         time = self._embed(t)
+        widths = [int(self.width * multiplier) for multiplier in self.multipliers]
 
         def block(x: Array, level: int) -> Array:
-            x = ResidualBlock(self.width * self.multipliers[level])(x, time)
+            x = ResidualBlock(widths[level])(x, time)
             return Attention(self.heads)(x) if level in self.attention_levels else x
 
         def resample(x: Array, direction: str) -> Array:
@@ -132,7 +133,7 @@ class UNet(nn.Module):
         f, levels = self.fold, range(len(self.multipliers))
         x = images.astype(self.dtype).reshape(b, h // f, f, w // f, f, c).swapaxes(2, 3)
         x = x.reshape(b, h // f, w // f, f * f * c)
-        x = nn.Conv(self.width * self.multipliers[0], (3, 3), dtype=self.dtype, name="stem")(x)
+        x = nn.Conv(widths[0], (3, 3), dtype=self.dtype, name="stem")(x)
         skips = [x]
         for level in levels:
             for _ in range(self.blocks):

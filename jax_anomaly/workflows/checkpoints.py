@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_anomaly.errors import UserError, reason
@@ -48,7 +49,13 @@ def load_state(run: Run, step: int, like: State) -> State:
     training = jax.tree_util.tree_map_with_path(
         lambda path, _: stored["training"][_name(path)], like.training
     )
-    return State(np.int32(step), stored["weights"], training)  # type: ignore[arg-type]
+    return State(jnp.int32(step), stored["weights"], training)
+
+
+def copy(source: Run, target: Run, step: int) -> None:
+    stored = _load(source, step, "weights", "training")
+    with Writer(target) as writer:
+        writer.save(State(jnp.int32(step), stored["weights"], stored["training"]), None)
 
 
 class Writer:

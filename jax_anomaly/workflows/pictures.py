@@ -83,12 +83,21 @@ def grid(rows: Mapping[str, ArrayLike]) -> np.ndarray:
     strips = []
     for title, batch in rows.items():
         cells = [c if c.dtype == np.uint8 else colour(c) for c in np.asarray(batch)]
-        zoom = max(_SMALLEST // max(cells[0].shape[:2]), 1)
         gap = ((0, _GAP), (0, _GAP), (0, 0))
-        cells = [np.pad(c.repeat(zoom, 0).repeat(zoom, 1), gap, constant_values=255) for c in cells]
+        cells = [np.pad(enlarge(c, _SMALLEST), gap, constant_values=255) for c in cells]
         strip = np.concatenate(cells, axis=1)
         strips += [_caption(title, strip.shape[1]), strip]
-    return np.concatenate(strips)
+    width = max(strip.shape[1] for strip in strips)
+    extra = [((0, 0), (0, width - strip.shape[1]), (0, 0)) for strip in strips]
+    return np.concatenate(
+        [np.pad(*p, constant_values=255) for p in zip(strips, extra, strict=True)]
+    )
+
+
+def enlarge(picture: np.ndarray, side: int) -> np.ndarray:
+    """Repeat pixels to come as near to `side` as a whole factor allows."""
+    zoom = max(side // max(picture.shape[:2]), 1)
+    return picture.repeat(zoom, 0).repeat(zoom, 1)
 
 
 def gif_bytes(frames: Sequence[np.ndarray], milliseconds: Sequence[int]) -> bytes:

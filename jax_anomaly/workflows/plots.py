@@ -66,14 +66,14 @@ def histogram(curve: Curve, threshold: float, unit: str) -> bytes:
 
 
 def lines(
-    x_label: str, x: Sequence[float], series: Mapping[str, Sequence[float | None]], log: bool
+    x_label: str, y_label: str, x: Sequence[float], series: Mapping[str, Sequence[float | None]]
 ) -> bytes:
     """A PNG of figures between 0 and 1 against one setting."""
-    axes = chart(x_label, "", (6, 4))
+    axes = chart(x_label, y_label, (6, 4))
     for name, values in series.items():
         if any(value is not None for value in values):
-            axes.plot(x, np.array(values, float), "o-", label=name.replace("$", r"\$"))
-    axes.set(ylim=(0, 1.03), xscale="log" if log else "linear")
+            axes.plot(x, np.array(values, float), "o-", label=name)
+    axes.set(ylim=(0, 1.03), xscale="log")
     axes.set_xticks(x, [f"{value:g}" for value in x])
     axes.minorticks_off()
     axes.set_title("Analysis with test labels: no threshold was changed", fontsize=9, y=0.97)

@@ -97,7 +97,9 @@ def output_stems(names: Sequence[str]) -> dict[str, str]:
     parts = [
         PurePosixPath(files.absolute(Path(name).parent), Path(name).name).parts for name in names
     ]
-    common = len(os.path.commonprefix([path[:-1] for path in parts]))
+    common = len(
+        PurePosixPath(os.path.commonpath([PurePosixPath(*p[:-1]) for p in parts] or [""])).parts
+    )
     stems, taken = {}, set()
     for name, path in zip(names, parts, strict=True):
         *folders, last = path[common:]

@@ -103,6 +103,12 @@ class Scorer:
                 held = count = 0
         yield from finished(group)
 
+    def squares(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The maps and reconstructions of images that are already network input."""
+        results = sharding.each_image(*self._program, images, self.config.score.batch_size)
+        maps, reconstructions = zip(*results, strict=True)
+        return np.stack(maps), np.stack(reconstructions)
+
     @cached_property
     def _program(self) -> tuple[Any, Any]:
         """The compiled function, shared between equal configs, and its arguments."""

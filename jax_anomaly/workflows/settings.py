@@ -68,7 +68,8 @@ def resolve(*layers: Overrides) -> ConfigDict:
         if key not in values:
             raise UserError(f"there is no setting {key}: did you mean {_nearest(key, values)}?")
         rule = known.get(key) or rules.BY_TYPE[type(values[key])]
-        forms = (value, (value,), *([int(value)] if _is_whole(value) else []))
+        whole = int(value) if _is_whole(value) else value
+        forms = (value, whole, (value,), (whole,))
         accepted = [form for form in forms if rule.accepts(form)]
         if not accepted:
             raise UserError(f"{key}={show(value)} is not valid: it must be {rule.wants}")

@@ -78,6 +78,22 @@ def train(
         return calibration.after_training(run, split)
 
 
+def branch(model: Model, workdir: files.PathLike, changes: settings.Flat, steps: int) -> Model:
+    """Train a copy of a model `steps` further, with other settings."""
+    source, copy = model.run, Run.claim(workdir)
+    facts, last = source.facts(), checkpoints.listed(source)[-1].step
+    if facts["data"] is None:
+        raise UserError(f"{source.path} remembers no training data to go on with: use --steps 0")
+    changes = {**changes, "score.ignore_mask": model.config.score.ignore_mask}
+    config = settings.resolve(model.config, changes, {"train.steps": last + steps})
+    copy.write(files.RUN_FILE, facts)
+    copy.write("config.json", config.to_dict())
+    copy.write_arrays("data.npz", **source.read_arrays("data.npz"))
+    copy.keep_ignore_mask(config, model.ignored)
+    checkpoints.copy(source, copy, last)
+    return train(facts["data"], workdir, config=config)
+
+
 def _fill(store: batches.Store, samples: Sequence[Sample]) -> np.ndarray:
     digests = store.fill(samples, range(len(samples)))
     return np.fromiter(progress.bar(digests, "reading", len(samples), "file"), np.uint64)

@@ -1,0 +1,103 @@
+"""`preview`, `sample` and `animate`: pictures of what a method sees and does."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from jaxtyping import Array
+from ml_collections import ConfigDict
+
+from jax_anomaly import diffusion, methods
+from jax_anomaly.data import files, layouts, samples
+from jax_anomaly.data.outputs import png_bytes, results_folder
+from jax_anomaly.data.views import InputFormat
+from jax_anomaly.errors import UserError
+from jax_anomaly.workflows import keys, pictures, progress, settings
+from jax_anomaly.workflows.model import Model
+
+_PREVIEWED = 8
+_FRAMES = 25  # each way
+
+
+def preview(data: files.PathLike, out: files.PathLike, config: ConfigDict) -> epath.Path:
+    """A few training images as the network gets them, and what the method does to them."""
+    dataset = layouts.open_dataset(data, config.data.normal_label)
+    dataset.with_validation(config.seed, config.data.validation_fraction)
+    input_format = InputFormat.fit(dataset.train, *settings.input_shape(config))
+    chosen = np.random.default_rng(config.seed).permutation(len(dataset.train))[:_PREVIEWED]
+    images = np.stack([input_format.centre(dataset.train[index]) for index in chosen])
+    method = methods.get(config.method)
+    rows = method.preview(keys.of(config, "show"), config, images) if method.preview else {}
+    with results_folder(out, ["preview.png"]) as folder:
+        (folder / "preview.png").write_bytes(png_bytes(pictures.grid({"input": images} | rows)))
+    return files.absolute(out) / "preview.png"
+
+
+def sample(
+    model: Model, out: files.PathLike, count: int, steps: int | None, seed: int
+) -> epath.Path:
+    """Denoise pure noise, from the deepest step that was trained."""
+    if count < 1 or (steps is not None and steps < 1):
+        raise UserError("--count and --steps must be at least 1")
+    apply_fn, schedule, noise_fn, depth, _ = model.diffusion
+    size, batch = model.input_format.size, model.config.score.batch_size
+    shape = (batch, size, size, model.input_format.channels)
+
+    @jax.jit
+    def generate(key: Array, params: Any) -> Any:
+        start, reverse = jax.random.split(key)
+        x, denoise_fn = noise_fn(start, shape, depth - 1), partial(apply_fn, params)
+        return diffusion.denoise(reverse, denoise_fn, x, schedule, noise_fn, depth, steps)
+
+    params, shown = jax.device_put(model.params), []
+    with results_folder(out, ["samples.png"]) as folder:
+        for first in progress.bar(range(0, count, batch), "sampling", -(-count // batch), "batch"):
+            images = generate(jax.random.fold_in(jax.random.key(seed), first), params)
+            for index, image in enumerate(np.asarray(images)[: count - first], first):
+                (folder / f"{index:04d}.png").write_bytes(png_bytes(pictures.colour(image)))
+                shown += [image] * (index < 32)
+        rows = {f"from {i}": np.stack(shown[i : i + 8]) for i in range(0, len(shown), 8)}
+        (folder / "samples.png").write_bytes(png_bytes(pictures.grid(rows)))
+    return files.absolute(out) / "samples.png"
+
+
+def animate(model: Model, image: files.PathLike, out: files.PathLike) -> epath.Path:
+    """A GIF of the image being noised to the scoring depth, then denoised by the paper's chain."""
+    apply_fn, schedule, noise_fn, _, depth = model.diffusion
+    first, *others = samples.from_inputs(image)
+    if others:
+        raise UserError(f"{image} holds several images: name one")
+    clean = model.input_format.centre(first)[None]
+    forward, reverse = jax.random.split(keys.of(model.config, "show"))
+    field = noise_fn(forward, clean.shape, depth - 1)
+    marks = np.unique(np.linspace(0, depth, _FRAMES + 1).round().astype(int)).tolist()
+
+    @jax.jit
+    def step(params: Any, x: Array, t: Array) -> Any:
+        key = jax.random.fold_in(reverse, t)
+        return diffusion.step(key, partial(apply_fn, params), x, schedule, noise_fn, t)
+
+    def frame(title: str, x: Any, at: int) -> np.ndarray:
+        error = ((diffusion.add_noise(schedule, clean, 0 * field, at - 1) - x) ** 2).mean(-1)
+        cells = {
+            "input": pictures.colour(clean[0]),
+            title: pictures.colour(x[0]),
+            "squared difference": pictures.heat(np.asarray(error[0]), (0, 0.5)),
+        }
+        return pictures.row({name: pictures.enlarge(cell, 256) for name, cell in cells.items()})
+
+    frames, params = [], jax.device_put(model.params)
+    for at in marks:
+        x = diffusion.add_noise(schedule, clean, field, at - 1)
+        frames.append(frame(f"noising, depth {at}", x, at))
+    for t in progress.bar(reversed(range(depth)), "denoising", depth, "step"):
+        x = step(params, x, t)
+        if t in marks:
+            frames.append(frame(f"denoising, depth {t}", x, t))
+    name = files.stem(epath.Path(image).name) + ".gif"
+    with results_folder(out, [name], [first.source]) as folder:
+        durations = [800, *[90] * (len(frames) - 2), 2000]
+        (folder / name).write_bytes(pictures.gif_bytes(frames, durations))
+    return files.absolute(out) / name

@@ -1,0 +1,221 @@
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image, ImageFilter, ImageOps
+
+from jax_anomaly import UserError
+from jax_anomaly.data import decode
+from jax_anomaly.data.samples import Sample
+from jax_anomaly.data.views import InputFormat
+
+RNG = np.random.default_rng(0)
+COLOUR = RNG.integers(0, 256, (6, 3), np.uint8)[RNG.integers(0, 6, (20, 28))]
+GREY = RNG.integers(0, 256, (20, 28), np.uint8)
+DEEP = RNG.integers(0, 4096, (20, 28, 3), np.uint16)
+
+
+def pillow(mode=None, **options):
+    def save(path, pixels):
+        image = Image.fromarray(pixels)
+        if mode == "P" and pixels.ndim == 3:
+            image = image.quantize(256)
+        (image.convert(mode) if mode else image).save(path, **options)
+
+    return save
+
+
+def tiff(change=lambda pixels: pixels, **options):
+    def save(path, pixels):
+        kind = {"photometric": "rgb" if pixels.ndim == 3 else "minisblack"}
+        tifffile.imwrite(path, change(pixels), **kind | options)
+
+    return save
+
+
+def planar(path, pixels):
+    planes = np.broadcast_to(np.moveaxis(np.atleast_3d(pixels), -1, 0), (3, *pixels.shape[:2]))
+    tifffile.imwrite(path, planes, photometric="rgb", planarconfig="separate")
+
+
+FORMS = {
+    "a.PNG": pillow(),
+    "a.bmp": pillow(),
+    "a.webp": pillow(lossless=True),
+    "rgb.png": pillow("RGB"),
+    "rgba.png": pillow("RGBA"),
+    "palette.png": pillow("P"),
+    "palette.tif": pillow("P"),
+    "cmyk.tif": pillow("CMYK"),
+    "rgba.tiff": pillow("RGBA"),
+    "lzw.tif": pillow(compression="tiff_lzw"),
+    "16.png": lambda path, p: path.write_bytes(imagecodecs.png_encode(p * np.uint16(257))),
+    "16.tif": tiff(lambda p: p * np.uint16(257), byteorder=">"),
+    "16 same numbers.tif": tiff(lambda p: p.astype(np.uint16)),
+    "float.tif": tiff(lambda p: p / np.float32(255)),
+    "float same numbers.tif": tiff(lambda p: p.astype(np.float64)),
+    "planar.tif": planar,
+}
+
+
+def prepared(source, input_format):
+    sample = Sample("x", source if isinstance(source, np.ndarray) else str(source))
+    return input_format.prepare(sample.read(), "x")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("pixels", [COLOUR, GREY, GREY // 32], ids=["colour", "grey", "dark"])
+def test_every_lossless_form_gives_the_same_input(form, pixels, tmp_path):
+    FORMS[form](tmp_path / form, pixels)
+    for channels in (1, 3):
+        plain = InputFormat(16, channels)
+        expected = prepared(pixels, plain)
+        np.testing.assert_allclose(prepared(tmp_path / form, plain), expected, atol=1e-5)
+
+
+def test_white_is_zero_tiff(tmp_path):
+    for pixels in (GREY, GREY * np.uint16(257)):
+        tifffile.imwrite(tmp_path / "a.tif", ~pixels, photometric="miniswhite")
+        np.testing.assert_array_equal(
+            Sample("a", f"{tmp_path}/a.tif").read().pixels[0, ..., 0], pixels
+        )
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.jpg", "RGB"), ("a.png", "RGB"), ("a.tif", "RGB"), ("a.tif", "CMYK")]
+)
+def test_exif_rotation_matches_pillow(orientation, name, mode, tmp_path):
+    exif = Image.Exif()
+    exif[274] = orientation
+    Image.fromarray(COLOUR).convert(mode).save(tmp_path / name, exif=exif)
+    with (tmp_path / name).open("rb") as stream:
+        expected = ImageOps.exif_transpose(Image.open(stream)).convert("RGB")
+    np.testing.assert_array_equal(Sample("a", str(tmp_path / name)).read().pixels[0], expected)
+
+
+def test_grey_from_colour_matches_pillow():
+    expected = prepared(np.asarray(Image.fromarray(COLOUR).convert("L")), InputFormat(16, 1))
+    np.testing.assert_allclose(prepared(COLOUR, InputFormat(16, 1)), expected, atol=1 / 255)
+
+
+def test_colour_under_transparency_is_not_seen():
+    alpha = (GREY > 99).astype(np.uint8)[..., None] * 255
+    hidden, cleared = (np.dstack([c, alpha]) for c in (COLOUR, COLOUR * (alpha > 0)))
+    np.testing.assert_array_equal(*(Sample("a", a).read().pixels for a in (hidden, cleared)))
+
+
+def test_12_bit_data_keeps_its_contrast_in_any_type(tmp_path):
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(DEEP))
+    fitted = InputFormat.fit([Sample("a", str(tmp_path / "a.png"))], 16, tile=True)
+    images = prepared(tmp_path / "a.png", fitted)
+    assert np.ptp(images) > 1.5
+    assert len(np.unique(images)) == len(np.unique(DEEP))
+    for same in (DEEP.astype(np.float32), DEEP.astype(np.int32), DEEP / 65535):
+        np.testing.assert_allclose(prepared(same, fitted), images, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (DEEP, DEEP * 16),
+        (DEEP * 16, DEEP),
+        (DEEP, COLOUR),
+        (COLOUR, DEEP),
+        (COLOUR, DEEP / 2047.5 - 1),
+        (DEEP / 4095, DEEP * 1.0),
+    ],
+)
+def test_a_range_that_does_not_fit_gets_a_message(trained, given):
+    with pytest.raises(UserError, match="do not fit the run"):
+        prepared(given, InputFormat.fit([Sample("a", trained)], 16))
+
+
+def test_a_defect_brighter_than_all_training_data_stays_brighter():
+    normal = RNG.normal(30_000, 50, (20, 28)).astype(np.uint16)
+    hot = normal.copy()
+    hot[5, 5] = 30_300
+    images = prepared(hot, InputFormat.fit([Sample("a", normal)], 16, tile=True))
+    assert images[0, 5, 5, 0] == pytest.approx(1)
+    assert np.sort(images.ravel())[-2] < 0.8
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("text.png", lambda p: p.write_text("hello"), "not a readable image"),
+        ("empty.tif", lambda p: p.write_bytes(b""), "cannot be read"),
+        ("cut.png", lambda p: p.write_bytes(imagecodecs.png_encode(GREY)[:200]), "cannot be read"),
+        ("nan.tif", lambda p: tifffile.imwrite(p, np.where(GREY > 9, 1, np.nan)), "NaN"),
+        ("stack.tif", lambda p: tifffile.imwrite(p, np.stack([GREY] * 5)), "stack of 5"),
+        ("huge.png", lambda p: Image.new("1", (20_000, 20_000)).save(p), "over the limit"),
+        ("large.png", lambda p: Image.new("1", (9300, 9300)).save(p), "over the limit"),
+        ("huge.tif", lambda p: tifffile.imwrite(p, shape=(10**4, 10**4), dtype="u1"), "the limit"),
+        ("missing.png", lambda p: None, "No such file"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(name, write, message, tmp_path):
+    write(tmp_path / name)
+    with pytest.raises(UserError, match=f"^{name} .*{message}"):
+        Sample(name, str(tmp_path / name)).read()
+
+
+TRUTH = np.zeros((40, 40), bool)
+TRUTH[4:14, 6:20] = TRUTH[22:36, 18:30] = True
+LOWER = np.arange(40)[:, None] > 18
+
+
+def paletted(indices, palette):
+    image = Image.fromarray(indices.astype(np.uint8))
+    image.putpalette(palette)
+    return image
+
+
+MASKS = {
+    "ones.png": TRUTH * np.uint8(1),
+    "white.png": TRUTH * np.uint8(255),
+    "bits.png": TRUTH,
+    "bits.tif": TRUTH,
+    "lossy.jpg": TRUTH * np.uint8(255),
+    "labels.png": TRUTH * np.where(LOWER, 4, 1).astype(np.uint8),
+    "far labels.png": TRUTH * np.where(LOWER, 255, 1).astype(np.uint8),
+    "deep labels.png": TRUTH * np.where(LOWER, 900, 2).astype(np.uint16),
+    "float.tif": TRUTH * np.float32(1),
+    "colours.png": TRUTH[..., None]
+    * np.where(LOWER[..., None], (255, 0, 0), (0, 0, 90)).astype("u1"),
+    "opaque.png": np.dstack([TRUTH, TRUTH, TRUTH, TRUTH | True]) * np.uint8(255),
+    "clear layer.png": np.dstack([0 * TRUTH] * 3 + [TRUTH]).astype(np.uint8) * 255,
+    "palette.png": paletted(TRUTH * (1 + LOWER), [0, 0, 0, 128, 0, 0, 0, 255, 0]),
+    "black last.png": paletted(~TRUTH, [255, 255, 255, 0, 0, 0]),
+    "purple background.png": paletted(TRUTH, [68, 1, 84, 253, 231, 36]),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_every_form_of_mask(name, tmp_path):
+    mask = MASKS[name]
+    (mask if isinstance(mask, Image.Image) else Image.fromarray(mask)).save(tmp_path / name)
+    read = Sample("x", None, "crack", str(tmp_path / name)).read_mask((1, 40, 40))
+    np.testing.assert_array_equal(read[0], TRUTH)
+
+
+@pytest.mark.parametrize("top", [255, 120, 20])
+@pytest.mark.parametrize("radius", [0.5, 2])
+def test_soft_edges_are_cut_at_half_their_own_maximum(top, radius):
+    soft = np.asarray(
+        Image.fromarray(TRUTH * np.uint8(top)).filter(ImageFilter.GaussianBlur(radius))
+    )
+    np.testing.assert_array_equal(decode.read_mask(soft, "x")[0], soft > soft.max() / 2)
+
+
+def test_a_thin_faint_label_is_not_taken_for_a_soft_edge():
+    labels = TRUTH * np.uint8(255)
+    labels[17, 3:35] = 60
+    np.testing.assert_array_equal(decode.read_mask(labels, "x")[0], labels > 0)
+
+
+def test_the_soft_masks_of_magnetic_tile(shared):
+    for path in (shared / "magnetic_tile/ground_truth").rglob("*.png"):
+        soft = np.asarray(Image.open(path))
+        read = Sample("x", None, "crack", str(path)).read_mask((1, *soft.shape))
+        np.testing.assert_array_equal(read[0], soft > soft.max() / 2, path.name)

@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import pytest
+
+from jax_anomaly.workflows import settings
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--set train.step=5", "did you mean train.steps?"),
+        ("--set steps=5", "did you mean train.steps or score.steps?"),
+        ("--set train.steps=many", "train.steps=many is not valid: it must be a whole number"),
+        ("--set train.steps=-1", "at least 1"),
+        ("--set train.steps", "write KEY=VALUE"),
+        ("--set score.sampler=fast", "one of chain, strided, single"),
+        ("--set score.depth=900", "deeper than training goes"),
+        ("--set data.size=50", "use 64"),
+        ("--set threshold.value=1e999", "must be a number"),
+        ("--method magic", "choose from anoddpm"),
+        ("--preset huge", "choose small or paper"),
+        ("--config nowhere.py", "nowhere.py is not a usable config"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(flags, message, washers, tmp_path, cli):
+    status, _, error = cli("train", washers, "--workdir", tmp_path / "run", *flags.split())
+    assert (status, error.count("\n")) == (2, 1)
+    assert message in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_missing_and_damaged_runs(run, tmp_path, cli):
+    assert "is not a run folder" in cli("evaluate", tmp_path / "nothing")[2]
+    for path in (run / "checkpoints").rglob("manifest.ocdbt"):
+        path.write_bytes(b"")
+    assert "checkpoints/60 is damaged" in cli("evaluate", run)[2]
+    (run / "anomaly_run.json").write_text('{"format_version": 99}')
+    assert "upgrade jax-anomaly" in cli("evaluate", run)[2]
+
+
+def test_values_are_read_as_people_type_them():
+    typed = ["train.steps=1e4", "score.depth=50", "mask.follow_verdict=False", "augment.gain=0"]
+    config = settings.resolve(settings.parse([*typed, "model.multipliers=[1, 2]"]))
+    assert (config.train.steps, config.score.depth) == (10_000, (50,))
+    assert (config.mask.follow_verdict, config.model.multipliers) == (False, (1, 2))
+
+
+def test_imports_are_light_and_change_no_setting():
+    program = """
+import sys
+import jax_anomaly as ja, jax_anomaly.cli
+assert "jax" not in sys.modules and "numpy" not in sys.modules
+import jax
+before = dict(jax.config.values)
+ja.noise, ja.diffusion, ja.metrics, ja.filters, ja.pmap_sampler
+assert all(jax.config.values[key] == value for key, value in before.items())
+assert not {"orbax", "matplotlib", "tensorflow_datasets", "tensorflow"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,0 +1,98 @@
+import csv
+import itertools
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+import jax_anomaly as ja
+
+AFFINE = np.array([[2, 0.1, 0, -20], [-0.1, 2, 0, -25], [0, 0, 3, 7], [0, 0, 0, 1]])
+LESION = (slice(12, 17), slice(9, 15), slice(4, 8))
+
+
+def head(seed, lesion=False):
+    rng = np.random.default_rng(seed)
+    x, y, z = np.ogrid[-1:1:22j, -1:1:26j, -1:1:12j]
+    voxels = (x**2 + y**2 + z**2 / 2 < 0.8) * rng.normal(300, 8, (22, 26, 12))
+    voxels[LESION] += 300 * lesion
+    return (voxels * rng.uniform(0.5, 2)).astype(np.int16)
+
+
+@pytest.fixture(scope="module")
+def scans(tmp_path_factory, tiny):
+    root = tmp_path_factory.mktemp("scans")
+    truth = np.zeros((22, 26, 12), np.uint8)
+    truth[LESION] = 2
+    files = {f"train/good/{i}.nii.gz": head(i) for i in range(9)}
+    files |= {"test/good/a.nii": head(20), "test/lesion/b.nii.gz": head(21, True)}
+    for name, voxels in (files | {"ground_truth/lesion/b_mask.nii.gz": truth}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        nib.save(nib.Nifti1Image(voxels, AFFINE), root / name)
+    ja.train(root, root / "run", config=tiny | {"train.steps": 150, "train.checkpoint_every": 150})
+    return root
+
+
+def test_one_verdict_and_one_dice_per_volume(scans):
+    summary = ja.evaluate(scans / "run")
+    assert (summary["thresholds"]["unit"], summary["thresholds"]["calibrated_on"]) == ("volume", 3)
+    with (scans / "run/evaluation/per_image.csv").open() as stream:
+        _, sick = csv.DictReader(stream)
+    assert sick["anomalous"] == "1"
+    assert float(sick["f1"]) > 0.3
+
+
+def test_outputs_overlay_on_the_input(scans, tmp_path, cli):
+    source = nib.load(scans / "test/lesion/b.nii.gz")
+    assert cli("predict", scans / "run", source.get_filename(), "--out", tmp_path)[0] == 0
+    anomaly_map, mask = (nib.load(tmp_path / kind / "b.nii.gz") for kind in ("maps", "masks"))
+    for image, kind in ((anomaly_map, np.float32), (mask, np.uint8)):
+        assert (image.shape, image.get_data_dtype()) == (source.shape, kind)
+        np.testing.assert_array_equal(image.affine, source.affine)
+    values = anomaly_map.get_fdata()
+    assert values[LESION].max() == values.max()
+    with (tmp_path / "regions.csv").open() as stream:
+        region = max(csv.DictReader(stream), key=lambda row: float(row["peak"]))
+    spans = zip("xyz", ("width", "height", "depth"), strict=True)
+    centre = [int(region[start]) + int(region[side]) / 2 for start, side in spans]
+    assert centre == pytest.approx([14.5, 12, 6], abs=1.5)
+
+
+def test_any_orientation_byte_order_and_scaling_gives_the_same_map(scans, tmp_path):
+    model = ja.load(scans / "run", {"score.slice_median": 3, "threshold.value": 0.1})
+    source = nib.load(scans / "test/lesion/b.nii.gz")
+    expected = model.predict(source.get_filename())[0].anomaly_map
+    signs = np.random.default_rng(0).choice([-1, 1], (6, 3))
+    for order, flips in zip(itertools.permutations(range(3)), signs, strict=True):
+        turn = np.column_stack([order, flips])
+        turned = source.as_reoriented(turn)
+        stored = nib.Nifti1Image(
+            np.asarray(turned.dataobj)[..., None], turned.affine, nib.Nifti1Header(endianness=">")
+        )
+        stored.header.set_slope_inter(0.25, -40)
+        nib.save(stored, tmp_path / "turned.nii")
+        found = model.predict(tmp_path / "turned.nii")[0].anomaly_map
+        np.testing.assert_allclose(found[..., 0], nib.apply_orientation(expected, turn), atol=1e-5)
+    unfiltered = ja.load(scans / "run").predict(source.get_filename())[0].anomaly_map
+    assert unfiltered.max() > expected.max()
+
+
+def test_a_verdict_is_never_borrowed_from_the_other_kind(scans, trained, washers):
+    with pytest.raises(ja.UserError, match="calibrated on images"):
+        ja.load(trained).predict(scans / "test/good")
+    with pytest.raises(ja.UserError, match="calibrated on volumes"):
+        ja.load(scans / "run").predict(washers / "test/good")
+    assert ja.load(trained, {"threshold.value": 1}).predict(scans / "test/good")[0].mask.ndim == 3
+
+
+def test_real_volumes(scans, shared, tmp_path, cli):
+    inputs = [shared / "volumes" / name for name in ("nibabel", "dcm_qa")]
+    status, _, error = cli("predict", scans / "run", *inputs, "--out", tmp_path)
+    assert (status, error.count("is a 4D series")) == (2, 6)
+    with (tmp_path / "predictions.csv").open() as stream:
+        rows = list(csv.DictReader(stream))
+    assert len(rows) == 3
+    for row in rows:
+        source, result = nib.load(row["path"]), nib.load(tmp_path / row["map"])
+        assert result.shape == source.shape
+        np.testing.assert_allclose(result.affine, source.affine)
