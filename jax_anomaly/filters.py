@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 Maps = Float[Array, "b h w *c"]
+Masks = Bool[Array, "b h w"]
 
 
 def median(x: Maps, size: int) -> Maps:
@@ -35,6 +37,38 @@ def gaussian(x: Maps, sigma: float, radius: int | None = None) -> Maps:
     return x
 
 
+def joint_bilateral(
+    x: Float[Array, "b h w"], guide: Float[Array, "b h w c"], sigma: float, edge: float
+) -> Float[Array, "b h w"]:
+    """Gaussian blur, cut off at 2σ, that does not cross the guide's edges (Petschnigg et al. 2004).
+
+    A neighbour whose guide differs by d (the root mean square over channels) has its weight
+    multiplied by exp(-d² / (2 `edge`²)).
+    """
+    radius = int(2 * sigma + 0.5)
+    if radius == 0:
+        return x
+    planes = jnp.stack([x, *jnp.moveaxis(guide, -1, 0)])
+    padded = jnp.pad(planes, ((0, 0), (0, 0), (radius, radius), (radius, radius)), "edge")
+    (_, h, w), side = x.shape, 2 * radius + 1
+
+    def add_row(dy: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, weights = sums
+        rows = jax.lax.dynamic_slice_in_dim(padded, dy, h, axis=2)
+        for dx in range(side):
+            values, *others = rows[..., dx : dx + w]
+            unlike = sum((a - b) ** 2 for a, b in zip(others, planes[1:], strict=True)) / len(
+                others
+            )
+            far = (dy - radius) ** 2 + (dx - radius) ** 2
+            weight = jnp.exp(-0.5 * (far / sigma**2 + unlike / edge**2))
+            total, weights = total + weight * values, weights + weight
+        return total, weights
+
+    total, weights = jax.lax.fori_loop(0, side, add_row, (0 * x, 0 * x))
+    return total / weights
+
+
 def ssim(x: Maps, y: Maps, sigma: float = 1.5, data_range: float = 2.0) -> Maps:
     """Structural similarity at each pixel, in a Gaussian window (Wang et al. 2004)."""
     stacked = jnp.concatenate([x, y, x * x + y * y, x * y])
@@ -42,6 +76,19 @@ def ssim(x: Maps, y: Maps, sigma: float = 1.5, data_range: float = 2.0) -> Maps:
     c1, c2 = (0.01 * data_range) ** 2, (0.03 * data_range) ** 2
     luminance = (2 * mx * my + c1) / (mx * mx + my * my + c1)
     return luminance * (2 * (product - mx * my) + c2) / (squares - mx * mx - my * my + c2)
+
+
+def erode(mask: Masks, radius: int) -> Masks:
+    """Keep the pixels whose whole square neighbourhood is set."""
+    for axis in (1, 2):
+        mask = jnp.stack(_shifts(mask, axis, 2 * radius + 1)).all(0)
+    return mask
+
+
+def fill(mask: Masks) -> Masks:
+    """Set the pixels that have a set pixel on all four sides, which closes an object's holes."""
+    sides = [(axis, reverse) for axis in (1, 2) for reverse in (False, True)]
+    return jnp.stack([jax.lax.cummax(mask.astype(jnp.int8), *side) for side in sides]).all(0)
 
 
 def _shifts(x: Array, axis: int, size: int) -> list[Array]:

@@ -62,7 +62,7 @@ def simplex(
     seeds = jax.random.bits(key, (octaves, images, channels, 1, 1), jnp.uint32)
     # Zeros made from the inputs vary across devices as they do, which shard_map requires.
     zeros = jnp.broadcast_to(0.0 * seeds[0] * depth, (images, channels, height, width))
-    field, _ = jax.lax.scan(add_octave, zeros, (seeds, 2**k / period, persistence**k))
+    field, _ = jax.lax.scan(add_octave, zeros, (seeds, 2**k / period, jnp.power(persistence, k)))
     return field.transpose(0, 2, 3, 1)
 
 
@@ -93,7 +93,7 @@ def opensimplex(gradient_fn: GradientFn, x: Array, y: Array, z: Array) -> Array:
     far = jnp.where(u + v + w > 1.5, 1, 0)
     largest = ((u >= v) & (u >= w), (v > u) & (v >= w), (w > u) & (w > v))
     smallest = ((u < v) & (u < w), (v <= u) & (v < w), (w <= u) & (w <= v))
-    offsets = (
+    offsets: tuple[tuple[Array | int, ...], ...] = (
         *_SIDE_CORNERS,
         (far, far, far),
         tuple(jnp.where(axis, 2, 0) for axis in largest),

@@ -23,6 +23,7 @@ TINY = {
     "train.log_every": 10,
     "train.checkpoint_every": 30,
     "score.median": 3,
+    "score.sigma": 0.5,
 }
 
 

@@ -22,6 +22,22 @@ def test_gaussian_matches_scipy(sigma):
     np.testing.assert_allclose(ours, expected, atol=1e-6)
 
 
+def test_a_ring_is_filled_and_eroded_as_scipy_does():
+    radius = np.hypot(*np.ogrid[-12:13, -15:16])
+    ring = (radius < 10) & (radius > 6)
+    expected = ndimage.binary_erosion(ndimage.binary_fill_holes(ring), np.ones((5, 5)))
+    np.testing.assert_array_equal(filters.erode(filters.fill(ring[None]), 2)[0], expected)
+
+
+def test_the_bilateral_filter_is_gaussian_within_regions_and_stops_at_edges():
+    blur = jax.jit(filters.joint_bilateral, static_argnums=(2, 3))
+    flat = np.zeros((*X.shape, 3), np.float32)
+    expected = ndimage.gaussian_filter(X, (0, 1.5, 1.5), mode="nearest", truncate=2)
+    np.testing.assert_allclose(blur(X, flat, 1.5, 0.1), expected, atol=1e-6)
+    steps = np.sign(X)
+    np.testing.assert_allclose(blur(steps, flat + steps[..., None], 1.5, 0.1), steps, atol=1e-6)
+
+
 def test_ssim_matches_skimage_away_from_the_edges():
     _, expected = structural_similarity(
         X[0], Y[0], data_range=2, gaussian_weights=True, use_sample_covariance=False, full=True

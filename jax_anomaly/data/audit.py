@@ -92,7 +92,8 @@ def inspect(
     parts = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
     entries = [(part, sample) for part, samples in parts.items() for sample in samples]
     groups: dict[str, Group] = defaultdict(Group)
-    problems, first_seen = [], {}
+    problems: list[str] = []
+    first_seen: dict[bytes | None, tuple[str, str]] = {}
     try:
         require_one_kind([sample for _, sample in entries])
         dataset.with_validation(0, 0.5)

@@ -157,7 +157,7 @@ def _test_samples(root: epath.Path) -> list[Sample]:
             problem = f"{sample.name} has no mask: expected {base}_mask{ending} or {base}{ending}"
         return replace(sample, mask_problem=problem)
 
-    samples = []
+    samples: list[Sample] = []
     for folder in files.subfolders(test):
         kind = GOOD if folder.name.lower() == GOOD else folder.name
         listed = _listed(root, folder, kind)

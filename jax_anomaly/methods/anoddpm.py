@@ -31,12 +31,13 @@ def defaults(preset: str) -> ConfigDict:
         "heads": 2,
         "fold": 4,
         "resampling_blocks": False,
+        "remat": False,
         "dtype": "float32",
     }
     config.noise = {"kind": "simplex", "period": None, "octaves": None, "persistence": 0.8}
     config.diffusion = {"schedule": "linear", "length": 1000, "max_depth": 800, "loss": "l2"}
     config.diffusion.focus = 0.8
-    config.train = {"steps": 4000, **descent.DEFAULTS}
+    config.train = {"steps": 6000, **descent.DEFAULTS}
     config.augment = dict(augment.DEFAULTS)
     config.score = {"sampler": "single", "depth": None, "steps": 4, "draws": None}
     config.score.update(comparison.DEFAULTS)

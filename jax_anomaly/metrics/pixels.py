@@ -36,7 +36,7 @@ class PixelMetrics(clu.metrics.Metric):
         return cls(histogram.empty(2 + len(_DIGITS)), jnp.asarray(False))
 
     @classmethod
-    def from_model_output(  # type: ignore[override]
+    def from_model_output(
         cls,
         maps: ArrayLike,
         masks: ArrayLike,
@@ -112,9 +112,9 @@ class PixelMetrics(clu.metrics.Metric):
             raise ValueError("the maps contain NaN: mask those pixels out with `valid`")
         scores, (normal, anomalous, *digits) = histogram.to_host(self.counts)
         regions = sum(digit * 2.0**shift for digit, shift in zip(digits, _DIGITS, strict=True))
-        return Curve(scores, normal, anomalous, regions)
+        return Curve(scores, normal, anomalous, np.asarray(regions))
 
-    def compute(self, threshold: float | None = None) -> dict[str, float | None]:  # type: ignore[override]
+    def compute(self, threshold: float | None = None) -> dict[str, float | None]:
         """`auroc`, `ap`, `aupro`, `best_f1` and `best_threshold`.
 
         With a threshold, also `f1`, `iou`, `precision` and `recall` of the scores above it.

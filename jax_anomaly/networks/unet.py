@@ -1,5 +1,6 @@
 """The guided-diffusion U-Net (Dhariwal and Nichol 2021), from laptop size to the paper's."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Real
+
+from jax_anomaly.networks.convolution import Conv
 
 
 class GroupNorm(nn.Module):
@@ -54,7 +57,7 @@ class ResidualBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, time: Array) -> Array:
-        conv = partial(nn.Conv, self.width, (3, 3), dtype=x.dtype)
+        conv = partial(Conv, self.width)
         h = _resample(nn.silu(GroupNorm(name="norm1")(x)), self.resample)
         h = conv(name="conv1")(h)
         h += nn.Dense(self.width, dtype=x.dtype, name="time")(time)[:, None, None]
@@ -94,6 +97,7 @@ class UNet(nn.Module):
             are inefficient on few channels, and folding by 2 quarters the work.
         resampling_blocks: change resolution inside a residual block, as the paper does,
             and not by bare pooling and repetition.
+        remat: recompute each block's activations for the gradient, which saves memory.
         dtype: the type to compute in. Weights and the output are float32.
     """
 
@@ -104,6 +108,7 @@ class UNet(nn.Module):
     heads: int = 2
     fold: int = 1
     resampling_blocks: bool = True
+    remat: bool = False
     dtype: DTypeLike = jnp.float32
 
     @property
@@ -121,19 +126,25 @@ class UNet(nn.Module):
         time = self._embed(t)
         widths = [int(self.width * multiplier) for multiplier in self.multipliers]
 
+        numbers = itertools.count()
+
+        def residual(x: Array, width: int, direction: str | None = None) -> Array:
+            kind = nn.remat(ResidualBlock) if self.remat else ResidualBlock
+            return kind(width, direction, name=f"ResidualBlock_{next(numbers)}")(x, time)
+
         def block(x: Array, level: int) -> Array:
-            x = ResidualBlock(widths[level])(x, time)
+            x = residual(x, widths[level])
             return Attention(self.heads)(x) if level in self.attention_levels else x
 
         def resample(x: Array, direction: str) -> Array:
             if self.resampling_blocks:
-                return ResidualBlock(x.shape[-1], direction)(x, time)
+                return residual(x, x.shape[-1], direction)
             return _resample(x, direction)
 
         f, levels = self.fold, range(len(self.multipliers))
         x = images.astype(self.dtype).reshape(b, h // f, f, w // f, f, c).swapaxes(2, 3)
         x = x.reshape(b, h // f, w // f, f * f * c)
-        x = nn.Conv(widths[0], (3, 3), dtype=self.dtype, name="stem")(x)
+        x = Conv(widths[0], name="stem")(x)
         skips = [x]
         for level in levels:
             for _ in range(self.blocks):
@@ -141,9 +152,9 @@ class UNet(nn.Module):
             if level != levels[-1]:
                 skips.append(x := resample(x, "down"))
 
-        x = ResidualBlock(x.shape[-1])(x, time)
+        x = residual(x, x.shape[-1])
         x = Attention(self.heads)(x)
-        x = ResidualBlock(x.shape[-1])(x, time)
+        x = residual(x, x.shape[-1])
 
         for level in reversed(levels):
             for _ in range(self.blocks + 1):
@@ -152,8 +163,7 @@ class UNet(nn.Module):
                 x = resample(x, "up")
 
         x = nn.silu(GroupNorm(name="norm")(x))
-        zeros = nn.initializers.zeros
-        x = nn.Conv(f * f * c, (3, 3), dtype=self.dtype, kernel_init=zeros, name="head")(x)
+        x = Conv(f * f * c, nn.initializers.zeros, name="head")(x)
         x = x.reshape(b, h // f, w // f, f, f, c).swapaxes(2, 3)
         return x.reshape(images.shape).astype(jnp.float32)
 

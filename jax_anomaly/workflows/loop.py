@@ -33,17 +33,32 @@ class Stopped(SystemExit):
     """A signal asked training to stop, and its state is saved."""
 
 
-def step_fn(config: ConfigDict, devices: DataParallel) -> Any:
-    """The compiled training step: `(state, images) -> (state, losses)`. It consumes the state."""
+def steps_fn(config: ConfigDict, devices: DataParallel) -> Any:
+    """The compiled training step: `(state, batches, count) -> (state, losses)`.
+
+    It consumes the state, and takes a step on each of the first `count` batches. Several steps to
+    a call spread the cost of dispatch, and on a CPU that of mapping scratch memory.
+    """
     method = methods.get(config.method)
 
+    @jax.jit
     def step(state: State, images: Array) -> tuple[State, Averages]:
         key = jax.random.fold_in(keys.of(config, "train"), state.step)
         state, losses = method.step(key, config, state, images)
         return state, {k: clu.metrics.Average.from_model_output(v) for k, v in losses.items()}
 
-    shardings = (devices.replicated, devices.split)
-    return jax.jit(step, in_shardings=shardings, out_shardings=devices.replicated, donate_argnums=0)
+    def steps(state: State, batches: Array, count: Array) -> tuple[State, Averages]:
+        def advance(index: Array, carried: tuple[State, Averages]) -> tuple[State, Averages]:
+            state, losses = step(carried[0], batches[:, index])
+            return state, _merge(carried[1], losses)
+
+        names = step.eval_shape(state, batches[:, 0])[1]
+        empty = {name: clu.metrics.Average.empty() for name in names}
+        return jax.lax.fori_loop(0, count, advance, (state, empty))
+
+    whole = devices.replicated
+    shardings = {"in_shardings": (whole, devices.split, whole), "out_shardings": whole}
+    return jax.jit(steps, donate_argnums=0, **shardings)  # type: ignore[call-overload]
 
 
 def fit(
@@ -53,8 +68,13 @@ def fit(
     settings, saved = config.train, checkpoints.listed(run)
     start = saved[-1].step if saved else 0
     state = _initial_state(run, config, devices, devices.batch(batch_fn(0)), start)
-    step, review = step_fn(config, devices), _review_fn(config, devices, validation)
-    batches = ahead(batch_fn, range(start, settings.steps), lambda batch: batch.nbytes)
+    steps, review = steps_fn(config, devices), _review_fn(config, devices, validation)
+
+    def stacked(span: range) -> tuple[range, np.ndarray]:
+        batches = [batch_fn(step) for step in span]
+        return span, np.stack(batches + batches[:1] * (settings.dispatch_steps - len(span)), axis=1)
+
+    batches = ahead(stacked, _spans(settings, start), lambda pair: pair[1].nbytes)
     with (
         _stop_requests() as stop,
         closing(TrainingLog(run, start)) as log,
@@ -63,12 +83,12 @@ def fit(
     ):
         clock = _Clock(log.seconds_before)
         averages: Averages | None = None
-        for done, images in enumerate(clock.waiting_for(batches), start + 1):
-            state, losses = step(state, devices.batch(images))
-            # Waiting for the step before keeps the host one step ahead of the devices, no more.
+        for span, images in clock.waiting_for(batches):
+            state, losses = steps(state, devices.batch(images), np.int32(len(span)))
+            # Waiting for the call before keeps the host one call ahead of the devices, no more.
             jax.block_until_ready(averages)
-            averages = _merge(averages, losses) if averages else losses
-            bar.update()
+            averages, done = _merge(averages, losses) if averages else losses, span.stop
+            bar.update(len(span))
             stopping = stop(done)
             reviewing = done % settings.checkpoint_every == 0 or done == settings.steps
             if not (stopping or reviewing or done % settings.log_every == 0):
@@ -90,6 +110,15 @@ def fit(
                 writer.wait()
                 progress.note(f"stopped and saved at step {done}: run the command again to resume")
                 raise Stopped(130 if stopping == signal.SIGINT else 0)
+
+
+def _spans(settings: ConfigDict, start: int) -> Iterator[range]:
+    """The steps of each call, which ends early where there is something to log or save."""
+    while start < settings.steps:
+        periods = (settings.dispatch_steps, settings.log_every, settings.checkpoint_every)
+        end = min(settings.steps, *(start + period - start % period for period in periods))
+        yield range(start, end)
+        start = end
 
 
 @jax.jit
@@ -176,7 +205,7 @@ class _Clock:
         self._before, self._started, self._waited = before, time.perf_counter(), 0.0
         self._mark = (0, self._started, 0.0)
 
-    def waiting_for(self, batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    def waiting_for(self, batches: Iterator[Any]) -> Iterator[Any]:
         asked = time.perf_counter()
         for batch in batches:
             self._waited += time.perf_counter() - asked

@@ -5,7 +5,7 @@ import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,8 @@ class Outcome:
 
 def predict(model: Model, inputs: Sequence[files.PathLike], out: files.PathLike) -> Outcome:
     """Write the results for files and folders into `out`. A bad file does not stop the rest."""
-    listed, failed = {}, []
+    listed: dict[str, samples.Sample] = {}
+    failed: list[tuple[str, str]] = []
     for given in inputs:
         try:
             listed |= {sample.name: sample for sample in samples.from_inputs(given)}
@@ -58,7 +59,8 @@ def predict(model: Model, inputs: Sequence[files.PathLike], out: files.PathLike)
             others = f" (and {len(failed) - 1} more inputs failed)" if len(failed) > 1 else ""
             raise UserError(failed[0][1] + others)
         errors = [(as_path_cell(name), message) for name, message in failed]
-        for (name, columns), rows in zip(_TABLES.items(), (verdicts, regions, errors), strict=True):
+        tables: tuple[Sequence[Any], ...] = (verdicts, regions, errors)
+        for (name, columns), rows in zip(_TABLES.items(), tables, strict=True):
             if rows or name != "errors.csv":
                 (folder / name).write_bytes(csv_bytes(columns, rows))
     return Outcome(len(verdicts), sum(row[2] for row in verdicts), [m for _, m in failed])
@@ -94,15 +96,12 @@ def output_stems(names: Sequence[str]) -> dict[str, str]:
 
     Names that would clash, even on a file system that ignores case, get a number.
     """
-    parts = [
-        PurePosixPath(files.absolute(Path(name).parent), Path(name).name).parts for name in names
-    ]
-    common = len(
-        PurePosixPath(os.path.commonpath([PurePosixPath(*p[:-1]) for p in parts] or [""])).parts
-    )
+    parents = [files.absolute(os.path.dirname(name) or ".").parts for name in names]
+    levels = zip(*parents, strict=False)
+    common = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
     stems, taken = {}, set()
-    for name, path in zip(names, parts, strict=True):
-        *folders, last = path[common:]
+    for name, parent in zip(names, parents, strict=True):
+        folders, last = [part for part in parent[common:] if part != "/"], os.path.basename(name)
         short = os.fsdecode(os.fsencode(files.stem(last))[:230])  # room for an ending
         base = stem = "/".join([*folders, short])
         for number in itertools.count(2):

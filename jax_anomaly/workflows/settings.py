@@ -5,7 +5,7 @@ import difflib
 import os
 import runpy
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -15,7 +15,7 @@ from jax_anomaly.errors import UserError, reason
 from jax_anomaly.methods import rules
 
 Flat = dict[str, Any]  # by dotted key
-Overrides = Mapping[str, Any] | ConfigDict | None
+Overrides: TypeAlias = Mapping[str, Any] | ConfigDict | None
 
 _SHARED = {
     "seed": 0,
@@ -26,6 +26,7 @@ _SHARED = {
     "data.normal_label": None,
     "train.steps": 1000,
     "train.batch_size": 16,
+    "train.dispatch_steps": 10,
     "train.log_every": 50,
     "train.checkpoint_every": 1000,
     "score.batch_size": 8,

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from jaxtyping import Array
@@ -27,7 +28,7 @@ def preview(data: files.PathLike, out: files.PathLike, config: ConfigDict) -> ep
     dataset.with_validation(config.seed, config.data.validation_fraction)
     input_format = InputFormat.fit(dataset.train, *settings.input_shape(config))
     chosen = np.random.default_rng(config.seed).permutation(len(dataset.train))[:_PREVIEWED]
-    images = np.stack([input_format.centre(dataset.train[index]) for index in chosen])
+    images = jnp.stack([input_format.centre(dataset.train[index]) for index in chosen])
     method = methods.get(config.method)
     rows = method.preview(keys.of(config, "show"), config, images) if method.preview else {}
     with results_folder(out, ["preview.png"]) as folder:

@@ -19,7 +19,7 @@ from jax_anomaly.workflows.run import Run
 from jax_anomaly.workflows.sharding import DataParallel
 
 _VALIDATION_IMAGES = 256
-_MAY_CHANGE = ("train.steps", "train.log_every", "train.checkpoint_every")
+_MAY_CHANGE = ("train.steps", "train.dispatch_steps", "train.log_every", "train.checkpoint_every")
 
 
 def train(
