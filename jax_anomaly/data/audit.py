@@ -59,7 +59,7 @@ def fitted_ignore_mask(mask: np.ndarray, shape: tuple[int, ...], name: str) -> n
 
 
 def cheap_problems(dataset: Dataset) -> Iterator[str]:
-    """Missing masks and copied files: what can be found without decoding anything."""
+    """Missing masks and copied files: what can be found without decoding the set."""
     yield from (sample.mask_problem for sample in dataset.test if sample.mask_problem)
 
     def key(sample: Sample) -> tuple[int, bytes] | None:
@@ -75,7 +75,7 @@ def cheap_problems(dataset: Dataset) -> Iterator[str]:
     normal = {key(sample): sample for sample in (*dataset.train, *dataset.val) if dataset.test}
     for sample in dataset.test:
         twin = normal.get(found) if (found := key(sample)) else None
-        if twin and epath.Path(twin.source).read_bytes() == epath.Path(sample.source).read_bytes():
+        if twin and _is_copy(sample, twin):
             yield _leak(sample.name, twin.name)
 
 
@@ -137,6 +137,15 @@ def _examine(sample: Sample, input_format: InputFormat) -> _Finding:
     except UserError as error:
         found.problem = str(error)
     return found
+
+
+def _is_copy(a: Sample, b: Sample) -> bool:
+    """Blank slices are alike without being copies."""
+    try:
+        same = epath.Path(a.source).read_bytes() == epath.Path(b.source).read_bytes()
+        return same and bool(np.ptp(a.read().pixels))
+    except UserError:
+        return False
 
 
 def _leak(name: str, original: str) -> str:

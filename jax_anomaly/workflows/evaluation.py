@@ -99,18 +99,21 @@ def judge(model: Model, samples: Sequence[Sample]) -> Iterator[Judged]:
     has_masks = any(sample.mask is not None for sample in samples)
 
     def compare(scored: Scored) -> Judged:
-        sample = scored.sample
-        anomalous, mask = model.decide(scored)
-        truth = sample.read_mask(scored.scan.shape) if has_masks else None
-        if truth is not None and scored.counted is not None:
-            truth &= scored.counted
-        counts = None if truth is None else figures.count_pixels(mask, truth)
-        areas = region_areas(truth) if truth is not None and truth.any() else None
-        row = Row(sample.name, sample.kind, scored.score, anomalous, counts)
-        return Judged(row, scored, mask, truth, areas)
+        return against_truth(scored, *model.decide(scored), has_masks)
 
     ordered = sorted(samples, key=lambda sample: (sample.kind != GOOD, sample.kind))
     return ahead(compare, model.score(ordered), lambda judged: 8 * judged.scored.map.nbytes)
+
+
+def against_truth(scored: Scored, anomalous: bool, mask: np.ndarray, has_masks: bool) -> Judged:
+    sample = scored.sample
+    truth = sample.read_mask(scored.scan.shape) if has_masks else None
+    if truth is not None and scored.counted is not None:
+        truth &= scored.counted
+    counts = None if truth is None else figures.count_pixels(mask, truth)
+    areas = region_areas(truth) if truth is not None and truth.any() else None
+    row = Row(sample.name, sample.kind, scored.score, anomalous, counts)
+    return Judged(row, scored, mask, truth, areas)
 
 
 def measure(judged: Iterator[Judged]) -> Measured:

@@ -1,0 +1,7 @@
+"""Our speed beside the peers', on whatever device is there.
+
+    python -m benchmarks.speed [--only WORK...] [--minutes N] [--out FILE]
+
+Every case runs in a process of its own, one after another, so that each has the whole machine and
+its own peak memory.
+"""

@@ -1,0 +1,160 @@
+"""Our side of each case."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+import jax_anomaly as ja
+from benchmarks.speed import work
+from benchmarks.speed.work import Result
+from jax_anomaly.data.views import InputFormat
+from jax_anomaly.methods import anoddpm
+from jax_anomaly.workflows import loop, settings, sharding
+from jax_anomaly.workflows.scoring import Scorer
+from jax_anomaly.workflows.tally import PixelTally
+
+KEY = jax.random.key(0)
+
+
+def device_memory() -> int | None:
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
+def prepare(scratch: Path) -> Result:
+    """Write random weights for both sides, and describe the device."""
+    flops = {}
+    for preset in ("small", "paper"):
+        config, rng = _config(preset, "bfloat16"), np.random.default_rng(0)
+        x = jnp.asarray(work.images(1, config.data.size))
+        shapes = jax.eval_shape(partial(anoddpm.init, KEY, config), x).weights
+        weights = {
+            name: rng.standard_normal(leaf.shape, np.float32)
+            * np.float32(np.prod(leaf.shape[:-1]) ** -0.5 if leaf.ndim > 1 else 0.1)
+            + np.float32(name.endswith("scale"))
+            for name, leaf in traverse_util.flatten_dict(shapes, sep="/").items()
+        }
+        np.savez(scratch / f"{preset}.npz", **weights)
+        shape = config.model.to_dict() | {"size": config.data.size}
+        (scratch / f"{preset}.json").write_text(json.dumps(shape))
+        # Counted in bfloat16, whose convolutions are direct: Winograd's savings are not credited.
+        program = jax.jit(anoddpm.parts(config).apply_fn).trace(shapes, x, 0).jaxpr
+        flops[preset] = _product_flops(program.jaxpr)
+    device = jax.devices()[0]
+    return {"platform": device.platform, "device": device.device_kind, "flops": flops}
+
+
+def matrix(scratch: Path, dtype: str, side: int) -> Result:
+    a = jnp.ones((side, side), dtype)
+    product = jax.jit(partial(jnp.dot, preferred_element_type=jnp.float32))
+    return work.timed(lambda: product(a, a).block_until_ready(), seconds=2)
+
+
+def noise(scratch: Path, batch: int) -> Result:
+    draw = jax.jit(lambda key, t: ja.noise.simplex(key, (batch, 256, 256, 1), t))
+    result = work.timed(lambda: draw(KEY, 7).block_until_ready(), batch)
+    return result | {"check": [np.std([draw(jax.random.key(i), i) for i in range(40)]).item()]}
+
+
+def sampler(scratch: Path, preset: str, dtype: str, batch: int, steps: int) -> Result:
+    config, weights = _config(preset, dtype), _weights(scratch, preset)
+    apply_fn, schedule, noise_fn, *_ = anoddpm.parts(config)
+    x = jnp.asarray(work.images(batch, config.data.size))
+
+    @jax.jit
+    def chain(weights: Any, x: jax.Array, depth: int) -> Any:
+        return ja.diffusion.denoise(KEY, partial(apply_fn, weights), x, schedule, noise_fn, depth)
+
+    result = work.timed(lambda: chain(weights, x, steps).block_until_ready(), steps)
+
+    @jax.jit
+    def check(weights: Any, x: jax.Array) -> Any:
+        predicted = apply_fn(weights, x, work.CHECK_STEP)
+        args = (x, schedule, ja.noise.none, work.CHECK_STEP)
+        return predicted, ja.diffusion.step(KEY, lambda x, t: predicted, *args)
+
+    return result | {"check": work.sample_of(*check(weights, x))}
+
+
+def training(scratch: Path, preset: str, dtype: str, batch: int, steps: int) -> Result:
+    config = settings.resolve(_config(preset, dtype), {"train.batch_size": batch})
+    devices, x = sharding.DataParallel(batch), work.images(batch, config.data.size)
+    state = jax.jit(lambda w: anoddpm.descent.init(config.train, w))(_weights(scratch, preset))
+    batches, steps_fn = devices.batch(np.stack([x] * steps, 1)), loop.steps_fn(config, devices)
+    state = jax.device_put(state, devices.replicated)
+
+    def call() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(steps_fn(state, batches, np.int32(steps)))
+
+    return work.timed(call, steps)
+
+
+def scoring(scratch: Path) -> Result:
+    config = settings.resolve()
+    scorer = Scorer(config, _weights(scratch, "small"), InputFormat(config.data.size, 1))
+    x = work.images(8 * work.SCORED_IMAGES, config.data.size)
+    return work.timed(lambda: scorer.squares(x), len(x))
+
+
+def metrics(scratch: Path, count: int) -> Result:
+    """Regions are labelled inside the timed part. A larger set repeats the same 83 maps."""
+    pairs, figures = list(work.anomaly_maps(83)), {}
+
+    def measure() -> None:
+        tally = PixelTally()
+        for index in range(count):
+            scores, mask = pairs[index % len(pairs)]
+            tally.add(scores, ja.metrics.region_areas(mask) if mask.any() else None, None)
+        figures.update(tally.total().compute())
+
+    return work.timed(measure) | {"check": [figures[k] for k in ("auroc", "ap", "aupro")]}
+
+
+def command(scratch: Path, name: str) -> Result:
+    """Whole processes. The first call fills the compilation cache."""
+    run, program = scratch / "run", [sys.executable, "-m", "jax_anomaly"]
+    environment = os.environ | {"XDG_CACHE_HOME": str(scratch)}
+    call = partial(subprocess.run, check=True, capture_output=True, env=environment)
+    if name == "predict":
+        call([*program, "demo", "--workdir", run, "--set", "train.steps=10"])
+    arguments = {
+        "help": [*program, "--help"],
+        "imports": [sys.executable, "-c", "import jax, flax.linen, orbax.checkpoint"],
+        "predict": [*program, "predict", run, run / "data/test/rust/000.png", "--out", run / "out"],
+    }
+    return work.timed(lambda: call(arguments[name]), seconds=8 if name != "help" else 1)
+
+
+def _config(preset: str, dtype: str) -> Any:
+    return settings.resolve({"preset": preset, "model.dtype": dtype, "noise.kind": "gaussian"})
+
+
+def _weights(scratch: Path, preset: str) -> Any:
+    with np.load(scratch / f"{preset}.npz") as stored:
+        return traverse_util.unflatten_dict({k: jnp.asarray(stored[k]) for k in stored}, sep="/")
+
+
+def _product_flops(program: Any) -> float:
+    """Two for each multiplication in convolutions and matrix products."""
+    total = 0.0
+    for equation in program.eqns:
+        if equation.primitive.name in ("conv_general_dilated", "dot_general"):
+            left, right = (variable.aval.shape for variable in equation.invars)
+            if equation.primitive.name == "dot_general":
+                summed = [left[axis] for axis in equation.params["dimension_numbers"][0][0]]
+            else:
+                summed = right[:-1]
+            total += 2.0 * equation.outvars[0].aval.size * float(np.prod(summed))
+        for value in equation.params.values():
+            if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
+                total += _product_flops(inner)
+    return total

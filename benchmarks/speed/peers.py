@@ -1,0 +1,137 @@
+"""The peers' side of each case. A peer is imported only by the case that needs it."""
+
+import copy
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.speed import work
+from benchmarks.speed.work import Result
+
+
+def device_memory() -> int | None:
+    torch = sys.modules.get("torch")
+    return torch.cuda.max_memory_allocated() if torch and torch.cuda.is_available() else None
+
+
+def noise(scratch: Path) -> Result:
+    import numba  # noqa: F401 (without it, opensimplex silently runs as plain Python)
+    import opensimplex
+
+    axis = np.arange(256.0)
+
+    def draw(generator: Any, t: float) -> np.ndarray:
+        return sum(
+            0.8**k * generator.noise3array(*(a * 2**k / 64 for a in (axis, axis, np.array([t]))))
+            for k in range(6)
+        )
+
+    one = opensimplex.OpenSimplex(0)
+    result = work.timed(lambda: draw(one, 7.0))
+    deviation = np.std([draw(opensimplex.OpenSimplex(i), float(i)) for i in range(40)])
+    return result | {"check": [deviation.item()]}
+
+
+class Torch:
+    """A diffusers U-Net and DDPM scheduler. `mode` is eager, channels-last or compile."""
+
+    def __init__(self, scratch: Path, preset: str, dtype: str, batch: int, mode: str) -> None:
+        import torch
+        from diffusers import DDPMScheduler
+
+        from benchmarks.speed.torch_unet import Network
+
+        torch.backends.cudnn.benchmark = True
+        torch.set_float32_matmul_precision("high" if torch.cuda.is_available() else "highest")
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        layout = torch.contiguous_format if mode == "eager" else torch.channels_last
+        network = Network(scratch, preset).to(self.device, memory_format=layout)
+        self.network = torch.compile(network) if mode == "compile" else network
+        self.scheduler = DDPMScheduler(variance_type="fixed_large")
+        x = torch.tensor(work.images(batch, network.size)).permute(0, 3, 1, 2)
+        self.x = x.to(self.device).clone(memory_format=layout)
+        self.precision = torch.autocast(self.device, torch.bfloat16, enabled=dtype == "bfloat16")
+        self.wait = torch.cuda.synchronize if self.device == "cuda" else lambda: None
+
+    def predict(self, x: Any, t: int) -> Any:
+        return self.network(x, x.new_full((len(x),), t)).float()
+
+    def chain(self, depth: int) -> Any:
+        import torch
+
+        x = self.x
+        with torch.no_grad(), self.precision:
+            for t in reversed(range(depth)):
+                x = self.scheduler.step(self.predict(x, t), t, x).prev_sample
+        self.wait()
+        return x
+
+
+def sampler(scratch: Path, preset: str, dtype: str, batch: int, steps: int, mode: str) -> Result:
+    import torch
+
+    peer, t = Torch(scratch, preset, dtype, batch, mode), work.CHECK_STEP
+    result = work.timed(lambda: peer.chain(steps), steps)
+    with torch.no_grad(), peer.precision:
+        predicted, seeded = peer.predict(peer.x, t), torch.Generator().manual_seed(0)
+        stepped = peer.scheduler.step(predicted, t, peer.x, seeded).prev_sample.cpu()
+    added = torch.randn(stepped.shape, generator=seeded.manual_seed(0))
+    mean = stepped - peer.scheduler.betas[t].sqrt() * added
+    return result | {"check": work.sample_of(predicted.cpu().numpy(), mean.numpy())}
+
+
+def training(scratch: Path, preset: str, dtype: str, batch: int, steps: int, mode: str) -> Result:
+    """Noising, loss, gradient clipping, AdamW and the weights' average, as ours does."""
+    import torch
+
+    peer = Torch(scratch, preset, dtype, batch, mode)
+    params = list(peer.network.parameters())
+    optimizer = torch.optim.AdamW(params, 1e-4, fused=True)
+    average = copy.deepcopy([param.detach() for param in params])
+
+    def call() -> None:
+        for _ in range(steps):
+            t, added = torch.randint(800, (batch,), device=peer.device), torch.randn_like(peer.x)
+            with peer.precision:
+                predicted = peer.network(peer.scheduler.add_noise(peer.x, added, t), t)
+            torch.nn.functional.mse_loss(predicted.float(), added).backward()
+            torch.nn.utils.clip_grad_norm_(params, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():
+                torch._foreach_lerp_(average, params, 1e-3)
+        peer.wait()
+
+    return work.timed(call, steps)
+
+
+def scoring(scratch: Path, mode: str) -> Result:
+    """The 250-step chain. Its noise is Gaussian, which costs the peer less than simplex would."""
+    peer = Torch(scratch, "small", "float32", work.SCORED_IMAGES, mode)
+    return work.timed(lambda: ((peer.chain(250) - peer.x) ** 2).cpu(), work.SCORED_IMAGES)
+
+
+def metrics(scratch: Path, library: str) -> Result:
+    pairs, figures = list(work.anomaly_maps(83)), []
+    if library == "scikit-learn":
+        from sklearn.metrics import average_precision_score, roc_auc_score
+
+        def measure() -> None:
+            scores, truth = (np.stack(part).ravel() for part in zip(*pairs, strict=True))
+            figures.extend(fn(truth, scores) for fn in (roc_auc_score, average_precision_score))
+    else:
+        import torch
+        from anomalib.metrics import aupr, aupro, auroc
+
+        def measure() -> None:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+            for kind in (auroc._AUROC, aupr._AUPR, aupro._AUPRO):
+                metric = kind().to(device)
+                for pair in pairs:
+                    scores, mask = (torch.from_numpy(part[None]).to(device) for part in pair)
+                    metric.update(scores, mask.int())
+                figures.append(metric.compute().item())
+
+    return work.timed(measure, warm=False) | {"check": figures}
