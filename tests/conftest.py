@@ -1,5 +1,7 @@
+import ipaddress
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -40,6 +42,23 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the public data sets are not beside the checkout")
     return SHARED
+
+
+@pytest.fixture
+def loopback():
+    """A free address for a coordinator. JAX's CPU collectives listen on the host's own name."""
+    try:
+        own = ipaddress.ip_address(socket.gethostbyname(socket.gethostname()))
+    except OSError:
+        own = None
+    if not (own and own.is_loopback):
+        pytest.skip("this host's name does not resolve to loopback")
+
+    def address():
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            return f"127.0.0.1:{server.getsockname()[1]}"
+
+    return address
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,7 @@ def test_values_are_read_as_people_type_them():
     typed = ["train.steps=1e4", "score.depth=50", "mask.follow_verdict=False", "augment.gain=0"]
     config = settings.resolve(settings.parse([*typed, "model.multipliers=[1, 2]"]))
     assert (config.train.steps, config.score.depth) == (10_000, (50,))
+    assert type(config.augment.gain) is float
     assert (config.mask.follow_verdict, config.model.multipliers) == (False, (1, 2))
 
 

@@ -14,6 +14,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jax_anomaly.cli import commands  # after parsing, so that --help does not load JAX
 
     try:
+        if args.distributed:
+            commands.hosts.join()
         return getattr(commands, args.command.replace("-", "_"))(args) or 0
     except UserError as error:
         return commands.complain(str(error))

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from jax_anomaly import __version__
 
-_DATA = "a folder of normal images or volumes, an MVTec-style folder, or an .npy or .npz file"
+_DATA = "a folder of normal images or volumes, an MVTec-style folder, .npy, .npz or tfds:NAME"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +22,7 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, does: str, on_run: bool = False) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=does, description=does.capitalize() + ".")
+        sub = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.")
         if on_run:
             sub.add_argument("run", metavar="RUN", help="a run folder")
         sub.add_argument(
@@ -95,4 +95,17 @@ def parser() -> argparse.ArgumentParser:
     sub = command("import-anoddpm", "turn a checkpoint of the original AnoDDPM code into a run")
     sub.add_argument("file", metavar="FILE", help="such as params-final.pt")
     sub.add_argument("--workdir", metavar="RUN", required=True, help="a new run folder")
+
+    sub = command("prepare", "write a data set in the TFDS ArrayRecord format")
+    sub.add_argument("data", metavar="DATA", help=_DATA)
+    out(sub)
+
+    sub = command("export", "write the scorer as a jax.export artefact", on_run=True)
+    sub.add_argument("--out", metavar="FILE", required=True, help="the file to write")
+
+    root.set_defaults(distributed=False)
+    for name in ("train", "calibrate", "evaluate", "predict"):
+        commands.choices[name].add_argument(
+            "--distributed", action="store_true", help="be one of several processes, as on a pod"
+        )
     return root

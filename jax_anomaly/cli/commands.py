@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from jax_anomaly import hosts
 from jax_anomaly.data import files
 from jax_anomaly.data.outputs import printable
 from jax_anomaly.workflows import settings
@@ -96,13 +97,27 @@ def import_anoddpm(args: Namespace) -> None:
     _print_model(import_anoddpm(args.file, args.workdir, settings.parse(args.set)))
 
 
+def prepare(args: Namespace) -> None:
+    from jax_anomaly.workflows.preparing import prepare
+
+    counts = prepare(args.data, args.out, settings.parse(args.set))
+    _say(f"{args.out}: " + ", ".join(f"{count} {part}" for part, count in counts.items()))
+
+
+def export(args: Namespace) -> None:
+    from jax_anomaly.workflows.exporting import export
+
+    _say(export(_load(args), args.out))
+
+
 def complain(message: str) -> int:
     print(f"error: {printable(message)}", file=sys.stderr)
     return 2
 
 
 def _say(text: object) -> None:
-    print(printable(str(text)))
+    if hosts.is_leader():
+        print(printable(str(text)))
 
 
 def _load(args: Namespace, more: settings.Flat | None = None) -> Any:

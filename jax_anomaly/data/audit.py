@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
+from jax_anomaly.data import files
 from jax_anomaly.data.layouts import Dataset
 from jax_anomaly.data.prefetch import ahead
 from jax_anomaly.data.samples import GOOD, Sample, describe_shape
@@ -63,13 +64,15 @@ def cheap_problems(dataset: Dataset) -> Iterator[str]:
     yield from (sample.mask_problem for sample in dataset.test if sample.mask_problem)
 
     def key(sample: Sample) -> tuple[int, bytes] | None:
+        if not isinstance(sample.source, str) or files.is_remote(sample.source):
+            return None
         try:
             path = epath.Path(sample.source)
             with path.open("rb") as stream:
                 size = stream.seek(0, 2)
                 stream.seek(size // 2)
                 return size, stream.read(256)
-        except (OSError, TypeError):
+        except OSError:
             return None
 
     normal = {key(sample): sample for sample in (*dataset.train, *dataset.val) if dataset.test}

@@ -1,16 +1,26 @@
 """Training batches from prepared images on disk, so that memory does not grow with the set."""
 
 import hashlib
+import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from jax_anomaly.data.prefetch import ahead
 from jax_anomaly.data.samples import Sample
 from jax_anomaly.data.views import InputFormat
 
+_THREADS = min(os.cpu_count() or 1, 8)
 _LEVELS = np.float32(32767)
+
+
+def pipeline(items: Sequence[Any], fn: Callable[[Any], Any], ahead: int) -> Iterator[Any]:
+    """`map(fn, items)` as a Grain pipeline, with `ahead` results made in threads."""
+    import grain
+
+    options = grain.ReadOptions(num_threads=ahead, prefetch_buffer_size=ahead)
+    return iter(grain.MapDataset.source(items).map(fn).to_iter_dataset(options))
 
 
 class Store:
@@ -24,7 +34,7 @@ class Store:
     def close(self) -> None:
         self._file.close()
 
-    def fill(self, samples: Sequence[Sample], indices: Iterable[int]) -> Iterable[int]:
+    def fill(self, samples: Sequence[Sample], indices: Sequence[int]) -> Iterable[int]:
         """Read the samples at `indices`, yielding a digest of each one's content."""
 
         def prepare(index: int) -> tuple[int, np.ndarray]:
@@ -33,7 +43,9 @@ class Store:
             images *= _LEVELS
             return index, images.round(out=images).astype(np.int16)
 
-        for index, levels in ahead(prepare, indices, lambda pair: 4 * pair[1].nbytes):
+        # Whole volumes and full-size images are read one ahead, to bound the memory.
+        large = self._format.tile or any(sample.is_volume for sample in samples[:1])
+        for index, levels in pipeline(indices, prepare, 1 if large else _THREADS):
             self._places[index] = self._file.tell(), levels.shape
             self._file.write(levels.data)
             yield int.from_bytes(hashlib.sha256(levels.data).digest()[:8])

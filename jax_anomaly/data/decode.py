@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import imagecodecs
 import numpy as np
 import tifffile
-from etils import epath
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from jax_anomaly.data import files, volumes
@@ -32,7 +31,7 @@ class Scan:
         return self.geometry.restore(result) if self.geometry else result[0]
 
 
-def read(source: epath.Path | np.ndarray, name: str, labels: bool = False) -> Scan:
+def read(source: files.File | np.ndarray, name: str, labels: bool = False) -> Scan:
     """Decode a file, or check an array of (h, w), or (h, w, c) with up to four channels.
 
     `labels` is for masks: NaN counts as 0, and transparency as background.
@@ -58,7 +57,7 @@ def read(source: epath.Path | np.ndarray, name: str, labels: bool = False) -> Sc
     return scan
 
 
-def read_mask(source: epath.Path | np.ndarray, name: str) -> np.ndarray:
+def read_mask(source: files.File | np.ndarray, name: str) -> np.ndarray:
     """Which of (slices, h, w) are marked: any label above 0, or soft values above half the top."""
     values = read(source, name, labels=True).pixels
     channels = [values[..., c] for c in range(values.shape[-1])]
@@ -91,13 +90,14 @@ def _limit(*sides: int) -> None:
         raise UserError(_TOO_LARGE)
 
 
-def _decode(source: epath.Path | np.ndarray, labels: bool) -> Scan:
+def _decode(source: files.File | np.ndarray, labels: bool) -> Scan:
     if isinstance(source, np.ndarray):
         pixels = source
     elif files.is_volume(source.name):
-        image = volumes.open_volume(source)
-        _limit(*image.shape)
-        return Scan(*volumes.to_slices(image))
+        with files.local(source) as path:
+            image = volumes.open_volume(path)
+            _limit(*image.shape)
+            return Scan(*volumes.to_slices(image))
     elif files.suffix(source.name) in files.TIFF_SUFFIXES:
         pixels = _tiff(source, labels)
     else:
@@ -124,7 +124,7 @@ def _over_black(colour: np.ndarray, alpha: np.ndarray, labels: bool) -> np.ndarr
     return shown if colour.dtype.kind == "f" else shown.round().astype(colour.dtype)
 
 
-def _picture(path: epath.Path, labels: bool) -> np.ndarray:
+def _picture(path: files.File, labels: bool) -> np.ndarray:
     with path.open("rb") as stream, Image.open(stream) as image:
         _limit(*image.size)
         if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):
@@ -145,7 +145,7 @@ def _palette_labels(indices: np.ndarray, colours: np.ndarray) -> np.ndarray:
     return colours if (~colours[..., :3].any(-1) | (colours[..., 3] == 0)).any() else indices
 
 
-def _tiff(path: epath.Path, labels: bool) -> np.ndarray:
+def _tiff(path: files.File, labels: bool) -> np.ndarray:
     with path.open("rb") as stream, tifffile.TiffFile(stream, name=path.name) as tiff:
         page = tiff.pages.first
         _limit(page.imagelength, page.imagewidth)

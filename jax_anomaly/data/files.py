@@ -1,8 +1,14 @@
 """Finding the image files in a folder."""
 
+import importlib.util
+import io
 import json
 import os
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
 from etils import epath
 
@@ -20,8 +26,51 @@ _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 PathLike = str | os.PathLike[str]
 
 
+class Blob(NamedTuple):
+    """A file's content that is already in memory."""
+
+    name: str
+    content: bytes
+
+    def open(self, mode: str) -> io.BytesIO:
+        return io.BytesIO(self.content)
+
+    def read_bytes(self) -> bytes:
+        return self.content
+
+
+File = epath.Path | Blob
+
+
+@contextmanager
+def local(file: File) -> Iterator[Path]:
+    """A file or folder on this machine, for libraries that want one: itself, or else a copy."""
+    if not isinstance(file, Blob) and not is_remote(file):
+        yield Path(file)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "copy" + suffix(file.name))
+        if isinstance(file, Blob):
+            path.write_bytes(file.content)
+        else:
+            copy(file, epath.Path(path))
+        yield path
+
+
+def copy(source: epath.Path, target: epath.Path) -> None:
+    """A file or a whole folder, to or from a bucket."""
+    if source.is_dir():
+        for entry in source.iterdir():
+            copy(entry, target / entry.name)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.copy(target, overwrite=True)
+
+
 def absolute(path: PathLike) -> epath.Path:
     """With `~` and links resolved."""
+    if os.fspath(path).startswith("gs://") and not importlib.util.find_spec("gcsfs"):
+        raise UserError(f'{path} is in a bucket, which needs an extra: pip install ".[gcs]"')
     return epath.Path(path if is_remote(path) else os.path.realpath(os.path.expanduser(path)))
 
 
@@ -43,7 +92,7 @@ def is_volume(name: str) -> bool:
 
 
 def subfolders(folder: epath.Path) -> list[epath.Path]:
-    return [entry for entry in _entries(folder) if entry.is_dir()]
+    return [entry for entry in _entries(folder) if not suffix(entry.name) and entry.is_dir()]
 
 
 def find_images(folder: epath.Path) -> list[str]:
@@ -82,8 +131,8 @@ def _walk(
     results |= {prefix + name for name in written_files(folder)}
     for entry in _entries(folder):
         name = prefix + entry.name
-        if not entry.is_dir():
-            if suffix(name) and name not in results:
+        if suffix(name):
+            if name not in results:
                 yield name
-        elif not (entry / RUN_FILE).exists():
+        elif entry.is_dir() and not (entry / RUN_FILE).exists():
             yield from _walk(entry, name + "/", results, above | {real})

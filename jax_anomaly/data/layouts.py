@@ -6,11 +6,12 @@ import unicodedata
 import zipfile
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from etils import epath
 
-from jax_anomaly.data import files, synthetic
+from jax_anomaly.data import files, records, synthetic
 from jax_anomaly.data.samples import GOOD, Sample, from_array
 from jax_anomaly.errors import UserError, reason
 
@@ -29,7 +30,7 @@ class Dataset:
 
     @property
     def synthetic(self) -> bool:
-        return self.location is not None and exists(f"{self.location}/{synthetic.MARKER}")
+        return self.location is not None and epath.Path(self.location, synthetic.MARKER).exists()
 
     def signature(self) -> str:
         """Tells whether two splits have the same files on each side."""
@@ -60,15 +61,19 @@ def open_dataset(data: files.PathLike | np.ndarray, normal_label: int | None = N
     """List the samples. No image file is read."""
     if isinstance(data, np.ndarray):
         return Dataset(None, from_array(data, "array"))
-    path = files.absolute(data)
-    if not path.exists():
+    location = locate(data)
+    path = epath.Path(location)
+    if not exists(location):
         raise UserError(f"{path} does not exist: give a folder of images, or an .npy or .npz file")
+    if location.startswith(records.PREFIX) or (path.is_dir() and (path / records.INFO).exists()):
+        return _one_class(Dataset(location, **records.read(location)), normal_label)
     if path.is_dir():
         return _from_folder(path)
     if path.suffix.lower() not in (".npy", ".npz"):
         raise UserError(f"{path} is not a data set: give a folder of images, an .npy or an .npz")
     try:
-        return _from_arrays(path, normal_label)
+        with files.local(path) as copy:
+            return _one_class(_from_arrays(path, np.load(copy, mmap_mode="r")), normal_label)
     except UserError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
@@ -77,11 +82,11 @@ def open_dataset(data: files.PathLike | np.ndarray, normal_label: int | None = N
 
 def locate(data: files.PathLike) -> str:
     """DATA as a text that means the same from any working directory."""
-    return str(files.absolute(data))
+    return str(data if str(data).startswith(records.PREFIX) else files.absolute(data))
 
 
 def exists(location: str) -> bool:
-    return epath.Path(location).exists()
+    return location.startswith(records.PREFIX) or epath.Path(location).exists()
 
 
 def categories(root: epath.Path) -> list[str]:
@@ -174,8 +179,7 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", files.stem(name)).casefold()
 
 
-def _from_arrays(path: epath.Path, normal_label: int | None) -> Dataset:
-    stored = np.load(path, mmap_mode="r")
+def _from_arrays(path: epath.Path, stored: Any) -> Dataset:
     if isinstance(stored, np.ndarray):
         return Dataset(str(path), from_array(np.asarray(stored), path.name))
     with stored:
@@ -183,35 +187,37 @@ def _from_arrays(path: epath.Path, normal_label: int | None) -> Dataset:
     if "x_train" not in arrays:
         raise UserError(f"{path} has no array named x_train: save the normal images as that")
 
-    def split(name: str) -> tuple[list[Sample], list | None]:
-        samples = from_array(arrays[f"x_{name}"], f"x_{name}") if f"x_{name}" in arrays else []
-        labels = arrays[f"y_{name}"].ravel().tolist() if f"y_{name}" in arrays else None
-        if labels is not None and len(labels) != len(samples):
-            raise UserError(f"{path}: y_{name} must have one label for each image of x_{name}")
-        return samples, labels
+    def labelled(part: str) -> list[Sample]:
+        samples = from_array(arrays[f"x_{part}"], f"x_{part}") if f"x_{part}" in arrays else []
+        if f"y_{part}" not in arrays:
+            return samples if part == "train" else []
+        labels = arrays[f"y_{part}"].ravel()
+        if len(labels) != len(samples) or (labels.astype(int) != labels).any():
+            raise UserError(f"{path}: y_{part} must have a whole number for each of x_{part}")
+        return [replace(s, label=int(label)) for s, label in zip(samples, labels, strict=True)]
 
-    return one_class(str(path), *split("train"), *split("test"), normal_label)
+    return Dataset(str(path), labelled("train"), test=labelled("test"))
 
 
-def one_class(
-    location: str,
-    train: list[Sample],
-    train_labels: list | None,
-    test: list[Sample],
-    test_labels: list | None,
-    normal_label: int | None,
-) -> Dataset:
+def _one_class(dataset: Dataset, normal_label: int | None) -> Dataset:
     """Train on one label, and test it against the others.
 
     With no label chosen, all training images are normal, and so are the labels among them
     (0, if they have none).
     """
-    normal = set(train_labels or [0]) if normal_label is None else {normal_label}
-    if train_labels is not None:
-        train = [s for s, label in zip(train, train_labels, strict=True) if label in normal]
-        if not train:
-            known = sorted(set(train_labels))[:20]
-            raise UserError(f"data.normal_label={normal_label} is not in {location}: use {known}")
-    labelled = zip(test, test_labels, strict=True) if test_labels else ()
-    test = [replace(s, kind=GOOD if label in normal else str(label)) for s, label in labelled]
-    return Dataset(location, train, [], sorted(test, key=lambda sample: sample.kind))
+    known = {sample.label for sample in dataset.train if sample.label is not None}
+    normal = (known or {0}) if normal_label is None else {normal_label}
+    if known and not known & normal:
+        raise UserError(
+            f"data.normal_label={normal_label} is not in {dataset.location}: "
+            f"use {sorted(known)[:20]}"
+        )
+    train, val = (
+        [sample for sample in part if sample.label is None or sample.label in normal]
+        for part in (dataset.train, dataset.val)
+    )
+    test = [
+        s if s.label is None else replace(s, kind=GOOD if s.label in normal else str(s.label))
+        for s in dataset.test
+    ]
+    return Dataset(dataset.location, train, val, test)

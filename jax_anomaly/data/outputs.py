@@ -8,7 +8,8 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
+from jax_anomaly import hosts
 from jax_anomaly.data import files
 from jax_anomaly.errors import UserError
 
@@ -23,12 +25,15 @@ _STAGING = ".jax-anomaly-staging-"
 
 
 def write_atomically(path: epath.Path, content: bytes) -> None:
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    if files.is_remote(path):  # an object appears whole
+        path.write_bytes(content)
+        return
+    draft = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        draft.write_bytes(content)
+        draft.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def json_bytes(value: Any) -> bytes:
@@ -81,56 +86,81 @@ def results_folder(
         inputs: sources that must survive.
     """
     folder = files.absolute(out)
+    remote = files.is_remote(folder)
+    hosts.leader(lambda: _refuse_harm(folder, names, inputs))
+    with exclusive(folder, "command"):
+        if not remote:
+            hosts.leader(lambda: _remove_abandoned(folder))
+        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=None if remote else folder) as name:
+            yield (staging := Path(name))
+            own = [p.relative_to(staging).as_posix() for p in staging.rglob("*") if p.is_file()]
+            new = sorted({name for written in hosts.gather(own) for name in written})
+
+            def publish(index: bool) -> None:
+                for name in (name for name in own if (name in names[:1]) == index):
+                    if remote:
+                        files.copy(epath.Path(staging / name), folder / name)
+                    else:
+                        os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
+                        os.replace(staging / name, f"{folder}/{name}")
+
+            hosts.leader(lambda: _make_room(folder, new, names[:1]))
+            for index in (False, True):
+                hosts.each(partial(publish, index))
+            hosts.leader(lambda: write_atomically(folder / files.MANIFEST, json_bytes(new)))
+
+
+def exclusive(folder: epath.Path, activity: str) -> AbstractContextManager[None]:
+    """Make `folder` and hold it against other jobs. The system frees it if this one dies.
+
+    A bucket has no locks, so there this holds nothing.
+    """
+
+    @contextmanager
+    def held() -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".jax-anomaly.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"{folder} is in use by another {activity}: wait for it") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    return nullcontext() if files.is_remote(folder) else hosts.leading(held)
+
+
+def _refuse_harm(folder: epath.Path, names: Sequence[str], inputs: Iterable[Any]) -> None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file: give a folder for the results")
     old = files.written_files(folder)
     replaced = {f"{folder}/{name}" for name in old}
-    for source in inputs:
-        if isinstance(source, str) and os.path.realpath(source) in replaced:
+    for source in inputs if old else ():
+        if isinstance(source, str) and str(files.absolute(source)) in replaced:
             raise UserError(f"{source} is an input and would be replaced: choose another --out")
     _refuse_clashes(folder, names, old)
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked_staging(folder) as staging:
-        yield staging
-        old = files.written_files(folder)
-        new = [p.relative_to(staging).as_posix() for p in staging.rglob("*") if p.is_file()]
-        _refuse_clashes(folder, new, old)
-        write_atomically(folder / files.MANIFEST, json_bytes(sorted({*old, *new})))
-        for name in sorted(old, key=lambda name: name not in names[:1]):
-            (folder / name).unlink(missing_ok=True)
-        for parent in sorted({(folder / name).parent for name in old} - {folder}, reverse=True):
-            with suppress(OSError, ValueError):  # it stays if the user has put something in it
-                parent.rmdir()
-        for parent in {(folder / name).parent for name in new}:
-            parent.mkdir(parents=True, exist_ok=True)
-        for name in sorted(new, key=lambda name: name in names[:1]):
-            os.replace(staging / name, folder / name)
-        write_atomically(folder / files.MANIFEST, json_bytes(sorted(new)))
 
 
-@contextmanager
-def exclusive(folder: epath.Path, activity: str) -> Iterator[None]:
-    """Hold `folder` against other processes. The system frees it if this one dies."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(folder / ".jax-anomaly.lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"{folder} is in use by another {activity}: wait, or use another") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def _remove_abandoned(folder: epath.Path) -> None:
+    for entry in folder.iterdir():
+        if entry.name.startswith(_STAGING):
+            shutil.rmtree(entry)
 
 
-@contextmanager
-def _locked_staging(folder: epath.Path) -> Iterator[Path]:
-    with exclusive(folder, "command"):
-        for abandoned in folder.glob(f"{_STAGING}*"):
-            shutil.rmtree(abandoned)
-        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
-            yield Path(staging)
+def _make_room(folder: epath.Path, new: list[str], index: Sequence[str]) -> None:
+    """Remove the earlier results. Until the end, the manifest lists both the old and the new."""
+    old = files.written_files(folder)
+    _refuse_clashes(folder, new, old)
+    write_atomically(folder / files.MANIFEST, json_bytes(sorted({*old, *new})))
+    for name in sorted(old, key=lambda name: name not in index):
+        (folder / name).unlink(missing_ok=True)
+    for parent in sorted({(folder / name).parent for name in old} - {folder}, reverse=True):
+        with suppress(OSError, ValueError):  # it stays if the user has put something in it
+            parent.rmdir()
 
 
 def _refuse_clashes(folder: epath.Path, names: Iterable[str], ours: Iterable[str]) -> None:

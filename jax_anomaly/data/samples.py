@@ -15,17 +15,18 @@ GOOD = "good"
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """`source` and `mask` are each a path, an array, or a function that gives an array."""
+    """`source` and `mask` are each a path, an array, or a function that fetches one."""
 
     name: str
     source: Any
     kind: str = GOOD
     mask: Any = None
     mask_problem: str | None = None  # why an expected mask is not there
+    label: int | None = None  # its class, for one-class experiments
 
     @property
     def is_volume(self) -> bool:
-        return isinstance(self.source, str) and files.is_volume(self.source)
+        return files.is_volume(self.name)
 
     def read(self) -> decode.Scan:
         return decode.read(_open(self.source), self.name)
@@ -82,7 +83,7 @@ def from_array(images: np.ndarray, name: str) -> list[Sample]:
 
 
 def _from_path(given: files.PathLike) -> list[Sample]:
-    path = epath.Path(given).expanduser()
+    path = files.absolute(given) if files.is_remote(given) else epath.Path(given).expanduser()
     if not path.is_dir():
         return [Sample(str(path), str(path))]
     names = [str(path / name) for name in files.find_images(path)]
@@ -91,7 +92,7 @@ def _from_path(given: files.PathLike) -> list[Sample]:
     return [Sample(name, name) for name in names]
 
 
-def _open(source: Any) -> epath.Path | np.ndarray:
+def _open(source: Any) -> files.File | np.ndarray:
     if isinstance(source, str):
         return epath.Path(source)
     return source() if callable(source) else source

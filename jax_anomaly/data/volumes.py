@@ -2,10 +2,10 @@
 
 import gzip
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from jax_anomaly.errors import UserError
 
@@ -42,7 +42,7 @@ class Geometry:
         return gzip.compress(image.to_bytes(), compresslevel=1, mtime=0)
 
 
-def open_volume(path: epath.Path) -> Any:
+def open_volume(path: Path) -> Any:
     """Read the header alone."""
     import nibabel
 

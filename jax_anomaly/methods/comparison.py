@@ -11,11 +11,11 @@ PLAIN = {
     "residual": "squared",
     "median": 1,
     "sigma": 0.0,
-    "edge": 0.15,
+    "edge": 0.1,
     "foreground": None,
     "erode": 2,
 }
-DEFAULTS = PLAIN | {"median": 5, "sigma": 2.0}
+DEFAULTS = PLAIN | {"median": 5, "sigma": 3.0}
 RULES = {
     "score.residual": rules.one_of(*residuals.BY_NAME),
     "score.median": rules.one_of(1, 3, 5, 7),

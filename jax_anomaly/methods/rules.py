@@ -11,6 +11,10 @@ class Rule(NamedTuple):
     wants: str
     accepts: Callable[[Any], bool]
 
+    def is_real(self, value: Any) -> bool:
+        """Whether a whole number stands for a float here, so that 1 and 1.0 are one setting."""
+        return type(value) is int and self.accepts(float(value))
+
 
 def one_of(*choices: Any) -> Rule:
     return Rule(

@@ -65,6 +65,7 @@ convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), _gradients
 
 def _suits_winograd(x: Array, kernel: Array) -> bool:
     b, h, w, _ = x.shape
+    b = 8 if jax.export.is_symbolic_dim(b) else b
     large = b * h * w >= _MIN_PIXELS and min(kernel.shape[2:]) >= _MIN_CHANNELS
     return large and x.dtype == jnp.float32 and h % _TILE == w % _TILE == 0
 

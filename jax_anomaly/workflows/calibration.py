@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from jax_anomaly import hosts
 from jax_anomaly.data import files, layouts
 from jax_anomaly.data.outputs import exclusive
 from jax_anomaly.data.samples import Sample
@@ -56,5 +57,5 @@ def _make_official(model: Model, data: str | None, normal: Callable[[], list[Sam
         "fingerprint": model.fingerprint,
     }
     model.run.keep_ignore_mask(model.config, model.ignored)
-    model.run.write(OFFICIAL, model.official)
+    hosts.leader(lambda: model.run.write(OFFICIAL, model.official))
     return model

@@ -2,18 +2,26 @@
 
 import hashlib
 import re
+import tempfile
+import uuid
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 
+from jax_anomaly import hosts
+from jax_anomaly.data import files
 from jax_anomaly.errors import UserError, reason
 from jax_anomaly.methods.record import State, Weights
 from jax_anomaly.workflows.run import Run
 
 _FOLDER = "checkpoints"
+_WRITER = ".writer"
 _NOTE = "checkpoints.json"
 
 
@@ -41,7 +49,10 @@ def choose(saved: list[Checkpoint], which: str) -> Checkpoint:
 
 
 def load_weights(run: Run, step: int) -> Weights:
-    return _load(run, step, "weights")["weights"]
+    stored = _load(run, step, "weights")
+    if not stored:
+        raise run.damaged(f"{_FOLDER}/{step}", FileNotFoundError("it has no weights"))
+    return stored["weights"]
 
 
 def load_state(run: Run, step: int, like: State) -> State:
@@ -68,6 +79,8 @@ class Writer:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._saved = listed(run)
+        self._token = uuid.uuid4().hex.encode()
+        run.write_bytes(_WRITER, self._token)
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
@@ -81,7 +94,8 @@ class Writer:
     def save(self, state: State, validation_loss: float | None) -> None:
         """`state` must be on the host."""
         self.wait()
-        self._pending = self._thread.submit(self._write, state, validation_loss)
+        if hosts.is_leader():
+            self._pending = self._thread.submit(self._write, state, validation_loss)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
@@ -89,14 +103,18 @@ class Writer:
             pending.result()
 
     def _write(self, state: State, validation_loss: float | None) -> None:
-        ocp, step, folder = _orbax(), int(state.step), self._run.path / _FOLDER
+        step, folder = int(state.step), self._run.path / _FOLDER
         parts = {"weights": state.weights}
         if leaves := jax.tree.leaves_with_path(state.training):
             parts["training"] = {_name(path): np.asarray(leaf) for path, leaf in leaves}
+        # A bucket has no locks, so there the training that started last has the folder.
+        if (self._run.path / _WRITER).read_bytes() != self._token:
+            raise UserError(f"another training has taken over {self._run.path}: this one stops")
         self._prune()
         try:
-            with _alone(ocp):
-                ocp.save_checkpointables(folder / str(step), parts)
+            with _staged(folder / str(step)) as path:
+                for name, tree in parts.items():
+                    _orbax().save(path / name, tree)
         except Exception as error:  # TensorStore reports a full disk as a ValueError
             self._prune()
             raise UserError(
@@ -111,9 +129,8 @@ class Writer:
 
     def _prune(self) -> None:
         folder = self._run.path / _FOLDER
-        folder.mkdir(parents=True, exist_ok=True)
         wanted = {str(entry.step) for entry in self._saved}
-        for entry in list(folder.iterdir()):
+        for entry in list(folder.iterdir()) if folder.exists() else ():
             if (
                 re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", entry.name)
                 and entry.name not in wanted
@@ -122,29 +139,36 @@ class Writer:
 
 
 def _load(run: Run, step: int, *names: str) -> dict[str, Any]:
-    ocp, folder = _orbax(), run.path / _FOLDER / str(step)
+    folder = run.path / _FOLDER / str(step)
     try:
-        with _alone(ocp):
-            return ocp.load_checkpointables(
-                folder,
-                {name: None for name in names if name == "weights" or (folder / name).exists()},
-            )
+        stored = {}
+        for name in (name for name in names if (folder / name).exists()):
+            with files.local(folder / name) as path:
+                stored[name] = _orbax().restore(path)
+        return stored
     except Exception as error:  # Orbax and TensorStore raise many kinds
         raise run.damaged(f"{_FOLDER}/{step}", error) from error
 
 
+@contextmanager
+def _staged(target: epath.Path) -> Iterator[epath.Path]:
+    """Where to write a folder that is to end up at `target`, which may be in a bucket."""
+    if not files.is_remote(target):
+        yield target
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield (path := epath.Path(scratch, target.name))
+        files.copy(path, target)
+
+
 def _orbax() -> Any:
-    from orbax.checkpoint import v1
+    """A checkpointer for this host alone. Orbax's v1 functions always wait for every host."""
+    import orbax.checkpoint as ocp
 
-    return v1
-
-
-def _alone(ocp: Any) -> Any:
-    """One host reads or writes without waiting for the others."""
-    context, host = ocp.Context(), jax.process_index()
-    context.multiprocessing.primary_host = host
-    context.multiprocessing.active_processes = {host}
-    return context
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(host, {host}, f"host{host}")
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -1,24 +1,25 @@
 """`evaluate`: score labelled test images and write the figures and the report."""
 
-import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_anomaly import hosts
 from jax_anomaly.data import audit, files, layouts
 from jax_anomaly.data.outputs import as_path_cell, csv_bytes, json_bytes, results_folder
 from jax_anomaly.data.prefetch import ahead
 from jax_anomaly.data.samples import GOOD, Sample
 from jax_anomaly.errors import UserError
-from jax_anomaly.metrics import Curve, region_areas
+from jax_anomaly.metrics import Curve, PixelMetrics, region_areas
 from jax_anomaly.workflows import figures, progress, report, settings
 from jax_anomaly.workflows.figures import Row
 from jax_anomaly.workflows.model import Model, load
 from jax_anomaly.workflows.scoring import Scored
-from jax_anomaly.workflows.tally import PixelTally
+from jax_anomaly.workflows.tally import PixelTally, merged
 
 _FILES = ("summary.json", "per_image.csv", "report.html")
 
@@ -51,7 +52,7 @@ def evaluate(
     """
     model = load(workdir, overrides)
     dataset = test_set(model, data)
-    for problem in audit.summarised(audit.cheap_problems(dataset)):
+    for problem in audit.summarised(audit.cheap_problems(dataset) if hosts.is_leader() else ()):
         progress.note(f"warning: {problem}")
     gallery = report.Gallery()
     sources = (source for sample in dataset.test for source in (sample.source, sample.mask))
@@ -72,10 +73,15 @@ def evaluate(
             "thresholds": asdict(thresholds),
             "settings": settings.scoring_part(model.config),
         }
-        (folder / "summary.json").write_bytes(json_bytes(summary))
-        (folder / "per_image.csv").write_bytes(_table(rows))
-        page = report.evaluation(model, summary, rows, pixels, gallery)
-        (folder / "report.html").write_bytes(page)
+        gallery = report.Gallery.merged(hosts.gather(gallery))
+
+        def write() -> None:
+            (folder / "summary.json").write_bytes(json_bytes(summary))
+            (folder / "per_image.csv").write_bytes(_table(rows))
+            page = report.evaluation(model, summary, rows, pixels, gallery)
+            (folder / "report.html").write_bytes(page)
+
+        hosts.leader(write)
     return summary
 
 
@@ -95,13 +101,13 @@ def test_set(model: Model, data: files.PathLike | None) -> layouts.Dataset:
 
 
 def judge(model: Model, samples: Sequence[Sample]) -> Iterator[Judged]:
-    """Normal images come first, then each kind of defect in turn."""
+    """This host's share of the samples, one kind after another."""
     has_masks = any(sample.mask is not None for sample in samples)
 
     def compare(scored: Scored) -> Judged:
         return against_truth(scored, *model.decide(scored), has_masks)
 
-    ordered = sorted(samples, key=lambda sample: (sample.kind != GOOD, sample.kind))
+    ordered = hosts.share(sorted(samples, key=lambda sample: sample.kind))
     return ahead(compare, model.score(ordered), lambda judged: 8 * judged.scored.map.nbytes)
 
 
@@ -117,34 +123,30 @@ def against_truth(scored: Scored, anomalous: bool, mask: np.ndarray, has_masks: 
 
 
 def measure(judged: Iterator[Judged]) -> Measured:
-    """The figures, overall and for each kind of defect against the normal images."""
-    rows: list[Row] = []
-    per_kind, normal, everything = {}, None, None
-    for kind, group in itertools.groupby(judged, lambda item: item.row.kind):
-        tally = None
-        for item in group:
-            rows.append(item.row)
-            if item.truth is not None:
-                tally = tally or PixelTally()
-                tally.add(item.scored.map, item.areas, item.scored.counted)
-            del item
-        counts = tally.total() if tally else None
-        everything = _merged(everything, counts)
-        if kind == GOOD:
-            normal = counts
-        else:
-            chosen = [row for row in rows if row.kind in (GOOD, kind)]
-            per_kind[kind] = figures.summarise(chosen, _curve(_merged(normal, counts)))
-    pixels = _curve(everything)
-    return Measured(figures.summarise(rows, pixels) | {"per_kind": per_kind}, rows, pixels)
+    """The figures over all hosts, overall and for each kind of defect against the normal images."""
+    shares = hosts.each(lambda: _count(judged))
+    rows = sorted((row for own, _ in shares for row in own), key=lambda row: (row.kind, row.path))
+    counts = [pair for _, own in shares for pair in own]
+
+    def summarise(kinds: Container[str]) -> tuple[dict[str, Any], Curve | None]:
+        chosen = [tally for kind, tally in counts if kind in kinds]
+        pixels = merged(chosen).curve() if chosen else None
+        return figures.summarise([row for row in rows if row.kind in kinds], pixels), pixels
+
+    defects = sorted({row.kind for row in rows} - {GOOD})
+    summary, pixels = summarise({GOOD, *defects})
+    per_kind = {kind: summarise({GOOD, kind})[0] for kind in defects}
+    return Measured(summary | {"per_kind": per_kind}, rows, pixels)
 
 
-def _merged(a: Any, b: Any) -> Any:
-    return a.merge(b) if a and b else a or b
-
-
-def _curve(counts: Any) -> Curve | None:
-    return counts.curve() if counts else None
+def _count(judged: Iterator[Judged]) -> tuple[list[Row], list[tuple[str, PixelMetrics]]]:
+    rows, tallies = [], defaultdict[str, PixelTally](PixelTally)
+    for item in judged:
+        rows.append(item.row)
+        if item.truth is not None:
+            tallies[item.row.kind].add(item.scored.map, item.areas, item.scored.counted)
+        del item
+    return rows, [(kind, tallies.pop(kind).total()) for kind in list(tallies)]
 
 
 def _table(rows: Sequence[Row]) -> bytes:

@@ -37,7 +37,6 @@ def import_anoddpm(
     if jax.tree.map(np.shape, weights) != jax.tree.map(np.shape, expected):
         raise UserError(f"{file} does not hold the network that its `args` describe")
 
-    run.path.mkdir(parents=True, exist_ok=True)
     with exclusive(run.path, "training"):
         if checkpoints.listed(run):
             raise UserError(f"{run.path} holds a run already: give a new folder as --workdir")

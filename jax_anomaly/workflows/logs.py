@@ -2,10 +2,14 @@
 
 import csv
 import io
+import tempfile
 
 import numpy as np
+from etils import epath
 from tensorboardX import SummaryWriter
 
+from jax_anomaly import hosts
+from jax_anomaly.data import files
 from jax_anomaly.data.outputs import csv_bytes, png_bytes
 from jax_anomaly.workflows.run import Run
 
@@ -20,8 +24,13 @@ class TrainingLog:
         self._rows = [row for row in read(run) if row["step"] <= step]
         self._written = 0
         self.seconds_before = self._rows[-1]["seconds"] if self._rows else 0.0
+        # Events are written on this machine, and copied if the run is in a bucket.
+        self._scratch = tempfile.TemporaryDirectory()
+        self._remote = files.is_remote(run.path)
         self._events = SummaryWriter(
-            str(run.path / "tensorboard"), purge_step=step + 1 if step else None
+            self._scratch.name if self._remote else str(run.path / "tensorboard"),
+            purge_step=step + 1 if step else None,
+            write_to_disk=hosts.is_leader(),
         )
 
     def add(self, step: int, seconds: float, values: dict[str, float]) -> None:
@@ -36,11 +45,18 @@ class TrainingLog:
         self._run.write_bytes(f"samples/step_{step:07d}.png", png_bytes(pixels))
         self._events.add_image("samples", pixels, step, dataformats="HWC")
         self._events.flush()
+        self._upload()
 
     def close(self) -> None:
         self._events.close()
+        self._upload()
+        self._scratch.cleanup()
         if len(self._rows) > self._written:
             self._write()
+
+    def _upload(self) -> None:
+        if self._remote:
+            files.copy(epath.Path(self._scratch.name), self._run.path / "tensorboard")
 
     def _write(self) -> None:
         columns = list(dict.fromkeys(name for row in self._rows for name in row))

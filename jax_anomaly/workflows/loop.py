@@ -7,6 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import clu.metrics
@@ -16,8 +17,8 @@ import numpy as np
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
-from jax_anomaly import methods
-from jax_anomaly.data.prefetch import ahead
+from jax_anomaly import hosts, methods
+from jax_anomaly.data.batches import pipeline
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods.record import State
 from jax_anomaly.workflows import checkpoints, keys, pictures, progress
@@ -74,7 +75,7 @@ def fit(
         batches = [batch_fn(step) for step in span]
         return span, np.stack(batches + batches[:1] * (settings.dispatch_steps - len(span)), axis=1)
 
-    batches = ahead(stacked, _spans(settings, start), lambda pair: pair[1].nbytes)
+    batches = pipeline(list(_spans(settings, start)), stacked, ahead=2)
     with (
         _stop_requests() as stop,
         closing(TrainingLog(run, start)) as log,
@@ -89,9 +90,12 @@ def fit(
             jax.block_until_ready(averages)
             averages, done = _merge(averages, losses) if averages else losses, span.stop
             bar.update(len(span))
-            stopping = stop(done)
             reviewing = done % settings.checkpoint_every == 0 or done == settings.steps
-            if not (stopping or reviewing or done % settings.log_every == 0):
+            logging = reviewing or done % settings.log_every == 0
+            # Hosts must stop at the same step, and asking each other makes them wait.
+            asking = logging or jax.process_count() == 1
+            stopping = max(hosts.gather(stop())) if asking else 0
+            if not (stopping or logging):
                 continue
             figures = {name: float(a.compute()) for name, a in averages.items()}
             averages = None
@@ -105,9 +109,10 @@ def fit(
                 copy, loss = jax.tree.map(np.array, state), figures.get("validation_loss")
                 leaves = jax.tree.leaves((copy, loss))
                 _require_finite(all(np.isfinite(leaf).all() for leaf in leaves), run, done, writer)
-                writer.save(copy, loss)
+                hosts.each(partial(writer.save, copy, loss))
+            if stopping or done == settings.steps:
+                hosts.each(writer.wait)
             if stopping:
-                writer.wait()
                 progress.note(f"stopped and saved at step {done}: run the command again to resume")
                 raise Stopped(130 if stopping == signal.SIGINT else 0)
 
@@ -179,7 +184,7 @@ def _require_finite(finite: bool, run: Run, step: int, writer: checkpoints.Write
 
 
 @contextmanager
-def _stop_requests() -> Iterator[Callable[[int], int | None]]:
+def _stop_requests() -> Iterator[Callable[[], int]]:
     """Turn the first SIGTERM or Ctrl-C into a request, which the loop grants between steps."""
     received: list[int] = []
     in_main = threading.current_thread() is threading.main_thread()
@@ -192,7 +197,7 @@ def _stop_requests() -> Iterator[Callable[[int], int | None]]:
     for number in usual:
         signal.signal(number, request)
     try:
-        yield lambda step: received[0] if received else None
+        yield lambda: received[0] if received else 0
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)

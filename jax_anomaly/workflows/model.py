@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jax_anomaly import methods
+from jax_anomaly import hosts, methods
 from jax_anomaly.data import files, samples
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods.record import Diffusion, Weights
@@ -113,7 +113,7 @@ class Model:
         if self.official.get("fingerprint") == self.fingerprint:
             return Thresholds(**self.official["thresholds"])
         cached = f"calibrations/{digest([self.fingerprint, self.official])}.json"
-        if (self.run.path / cached).exists():
+        if hosts.leader((self.run.path / cached).exists):
             return Thresholds(**self.run.read(cached))
         progress.note("these weights and settings have no thresholds yet: calibrating")
         thresholds = self.fit_thresholds(normals.remembered(self.run, self.official))
@@ -122,7 +122,8 @@ class Model:
         return thresholds
 
     def fit_thresholds(self, normal: Sequence[samples.Sample]) -> Thresholds:
-        scored = progress.counted(self.scorer(normal), "calibrating", len(normal))
+        own = hosts.share(normal)
+        scored = progress.counted(self.scorer(own), "calibrating", len(own))
         thresholds = Thresholds.fit(scored, self.config.threshold)
         if thresholds.false_alarm_rate != (wanted := self.config.threshold.false_alarm_rate):
             progress.note(

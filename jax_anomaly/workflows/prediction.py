@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_anomaly import hosts
 from jax_anomaly.data import files, samples
 from jax_anomaly.data.outputs import as_path_cell, csv_bytes, png_bytes, results_folder
 from jax_anomaly.data.prefetch import ahead
@@ -41,7 +42,7 @@ def predict(model: Model, inputs: Sequence[files.PathLike], out: files.PathLike)
         except UserError as error:
             failed.append((str(given), str(error)))
     stems = output_stems(list(listed))
-    verdicts, regions = [], []
+    model.thresholds  # noqa: B018 (any calibration needs all hosts, so it comes first)
     with results_folder(out, list(_TABLES), listed) as folder:
 
         def write(scored: Scored) -> tuple[list[Any], list[list[Any]], int]:
@@ -51,17 +52,24 @@ def predict(model: Model, inputs: Sequence[files.PathLike], out: files.PathLike)
             found = [[name, *region] for region in _regions(scored, mask)]
             return [name, scored.score, int(anomalous), *paths], found, 8 * scored.map.nbytes
 
-        results = model.score(list(listed.values()), lambda s, e: failed.append((s.name, str(e))))
-        for verdict, found, _ in ahead(write, results, lambda written: written[2]):
-            verdicts.append(verdict)
-            regions += found
+        def own_share() -> tuple[list[Any], list[tuple[str, str]]]:
+            bad: list[tuple[str, str]] = []
+            own = hosts.share(list(listed.values()))
+            results = model.score(own, lambda sample, e: bad.append((sample.name, str(e))))
+            return list(ahead(write, results, lambda written: written[2])), bad
+
+        shares = hosts.each(own_share)
+        order = {as_path_cell(name): index for index, name in enumerate(listed)}
+        done = sorted((w for own, _ in shares for w in own), key=lambda w: order[w[0][0]])
+        verdicts, regions = [w[0] for w in done], [row for w in done for row in w[1]]
+        failed += sorted(pair for _, bad in shares for pair in bad)
         if failed and not verdicts:  # leaves earlier results as they are
             others = f" (and {len(failed) - 1} more inputs failed)" if len(failed) > 1 else ""
             raise UserError(failed[0][1] + others)
         errors = [(as_path_cell(name), message) for name, message in failed]
         tables: tuple[Sequence[Any], ...] = (verdicts, regions, errors)
         for (name, columns), rows in zip(_TABLES.items(), tables, strict=True):
-            if rows or name != "errors.csv":
+            if hosts.is_leader() and (rows or name != "errors.csv"):
                 (folder / name).write_bytes(csv_bytes(columns, rows))
     return Outcome(len(verdicts), sum(row[2] for row in verdicts), [m for _, m in failed])
 

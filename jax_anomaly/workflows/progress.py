@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-import jax
 from tqdm import tqdm
+
+from jax_anomaly import hosts
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ def bar(items: Iterable[Any] | None, title: str, total: int, unit: str, initial:
         initial=initial,
         delay=1,
         mininterval=0.1 if sys.stderr.isatty() else 10,
-        disable=jax.process_index() > 0,
+        disable=not hosts.is_leader(),
     )
 
 
@@ -36,5 +37,5 @@ def counted(items: Iterator[T], title: str, total: int) -> Iterator[T]:
 
 
 def note(message: str) -> None:
-    if jax.process_index() == 0:
+    if hosts.is_leader():
         tqdm.write(message, file=sys.stderr)

@@ -28,6 +28,15 @@ class Gallery:
         self.counts: Counter[str] = Counter()
         self.shown: dict[str, list[tuple[int, Row, str]]] = {o: [] for o in _OUTCOMES.values()}
 
+    @classmethod
+    def merged(cls, galleries: Sequence["Gallery"]) -> "Gallery":
+        whole = cls()
+        for gallery in galleries:
+            whole.counts += gallery.counts
+            for outcome, shown in gallery.shown.items():
+                whole.shown[outcome] = sorted(whole.shown[outcome] + shown)[:_SHOWN]
+        return whole
+
     def offer(self, row: Row, draw: Callable[[], np.ndarray]) -> None:
         if outcome := _OUTCOMES.get((row.defective, row.anomalous)):
             self.counts[outcome] += 1

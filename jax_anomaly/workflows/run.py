@@ -10,6 +10,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from jax_anomaly import hosts
 from jax_anomaly.data import decode, files
 from jax_anomaly.data.intensity import Intensity
 from jax_anomaly.data.outputs import json_bytes, write_atomically
@@ -105,6 +106,9 @@ class Run:
         self.write_bytes(name, stream.getvalue())
 
     def write_bytes(self, name: str, content: bytes) -> None:
+        """Only the leader writes."""
+        if not hosts.is_leader():
+            return
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.path / name, content)
 

@@ -74,7 +74,7 @@ def resolve(*layers: Overrides) -> ConfigDict:
         accepted = [form for form in forms if rule.accepts(form)]
         if not accepted:
             raise UserError(f"{key}={show(value)} is not valid: it must be {rule.wants}")
-        values[key] = accepted[0]
+        values[key] = float(accepted[0]) if rule.is_real(accepted[0]) else accepted[0]
     config = nest({"method": name, "preset": preset} | values)
     method.check(config)
     return config

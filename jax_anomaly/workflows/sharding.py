@@ -17,7 +17,7 @@ from jax_anomaly.errors import UserError
 
 def over_devices(fn: Callable[[Any, Array], Any]) -> Callable[[Any, np.ndarray], Any]:
     """`fn(shared, images)` on every local device, with the images split between them."""
-    return jax.pmap(fn, in_axes=(None, 0))
+    return jax.pmap(fn, in_axes=(None, 0), devices=jax.local_devices())
 
 
 def each_image(

@@ -1,5 +1,8 @@
 """Feeds maps of any size to one compiled evaluation step."""
 
+import functools
+from collections.abc import Iterable
+
 import jax
 import numpy as np
 
@@ -7,6 +10,10 @@ from jax_anomaly.metrics.pixels import CHUNK, PixelMetrics
 
 step = jax.jit(PixelMetrics.update_flat, donate_argnums=0)
 _empty = jax.jit(PixelMetrics.empty)
+
+
+def merged(counts: Iterable[PixelMetrics]) -> PixelMetrics:
+    return functools.reduce(PixelMetrics.merge, counts)
 
 
 class PixelTally:
@@ -33,9 +40,9 @@ class PixelTally:
                 self._flush()
 
     def total(self) -> PixelMetrics:
-        """The result. Adding more afterwards would consume it."""
+        """The counts so far, as NumPy arrays, which can go to other hosts."""
         self._flush()
-        return self._metrics
+        return jax.tree.map(np.array, self._metrics)
 
     def _flush(self) -> None:
         if self._filled:

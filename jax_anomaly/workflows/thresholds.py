@@ -1,11 +1,14 @@
 """Thresholds: how normal images set them, and how they turn a map into a verdict and a mask."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from jax_anomaly import hosts
 from jax_anomaly.errors import UserError
 from jax_anomaly.metrics.curves import conformal_threshold
 from jax_anomaly.workflows.scoring import Scored
@@ -32,15 +35,20 @@ class Thresholds:
 
     @classmethod
     def fit(cls, normal: Iterable[Scored], settings: ConfigDict) -> "Thresholds":
-        from jax_anomaly.workflows.tally import PixelTally
+        """`normal` is this host's share."""
+        from jax_anomaly.workflows.tally import PixelTally, merged
 
-        tally, scores, unit = PixelTally(), [], None
-        for scored in normal:
-            tally.add(scored.map, None, scored.counted)
-            scores.append(scored.score)
-            unit = _unit(scored.sample.is_volume)
-            del scored
-        curve = tally.total().curve()
+        def measure() -> tuple[Any, list[tuple[float, bool]]]:
+            tally, peaks = PixelTally(), []
+            for scored in normal:
+                tally.add(scored.map, None, scored.counted)
+                peaks.append((scored.score, scored.sample.is_volume))
+                del scored
+            return tally.total(), peaks
+
+        counts, peaks = zip(*hosts.each(measure), strict=True)
+        scores, volumes = zip(*itertools.chain(*peaks), strict=True)
+        curve, unit = merged(counts).curve(), _unit(volumes[0])
         image, rate = conformal_threshold(scores, settings.false_alarm_rate)
         pixel = curve.percentile(settings.percentile)
         return cls(pixel, image, curve.percentile(50), rate, len(scores), unit)

@@ -1,6 +1,5 @@
 """`train`: check the data, start or resume the run, then calibrate."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from jax_anomaly import hosts
 from jax_anomaly.data import audit, batches, files, layouts
 from jax_anomaly.data.outputs import exclusive
-from jax_anomaly.data.samples import Sample
 from jax_anomaly.data.views import InputFormat
 from jax_anomaly.errors import UserError
 from jax_anomaly.workflows import calibration, checkpoints, loop, progress, settings
@@ -49,23 +48,22 @@ def train(
     run = Run.claim(workdir)
     resolved, ignored = run.with_own_ignore_mask(resolved)
     devices = DataParallel(resolved.train.batch_size, resolved.train.get("accumulate", 1))
-    for problem in audit.summarised(audit.cheap_problems(dataset)):
-        progress.note(f"warning: {problem}")
+    if hosts.is_leader():
+        for problem in audit.summarised(audit.cheap_problems(dataset)):
+            progress.note(f"warning: {problem}")
 
-    run.path.mkdir(parents=True, exist_ok=True)
     with exclusive(run.path, "training"):
         saved = checkpoints.listed(run)
         if saved:
             _refuse_changes(run, resolved, saved[-1].step)
             input_format = run.input_format()
         else:
-            input_format = InputFormat.fit(split.train, *settings.input_shape(resolved))
+            shape = settings.input_shape(resolved)
+            input_format = hosts.leader(lambda: InputFormat.fit(split.train, *shape))
         if ignored is not None:
             audit.fitted_ignore_mask(ignored, split.val[0].read().shape, split.val[0].name)
         with closing(batches.Store(input_format)) as store:
-            samples = [*split.train, *split.val]
-            content = _fill(store, samples)
-            trained_on = content[: len(split.train)]
+            trained_on = _fill(store, split, resolved.train.batch_size, devices.slots)
             if saved and not np.array_equal(run.read_arrays("data.npz")["train"], trained_on):
                 raise UserError(
                     f"{run.path} was trained on other images than those in "
@@ -75,6 +73,7 @@ def train(
             run.keep_ignore_mask(resolved, ignored)
             if not saved or saved[-1].step < resolved.train.steps:
                 _fit(run, resolved, devices, store, trained_on, len(split.val))
+        hosts.gather(None)  # the leader's files are there before anyone reads them
         return calibration.after_training(run, split)
 
 
@@ -94,9 +93,18 @@ def branch(model: Model, workdir: files.PathLike, changes: settings.Flat, steps:
     return train(facts["data"], workdir, config=config)
 
 
-def _fill(store: batches.Store, samples: Sequence[Sample]) -> np.ndarray:
-    digests = store.fill(samples, range(len(samples)))
-    return np.fromiter(progress.bar(digests, "reading", len(samples), "file"), np.uint64)
+def _fill(store: batches.Store, split: layouts.Dataset, size: int, slots: range) -> np.ndarray:
+    """Read this host's share. Returns the digests of all hosts' training images."""
+    count = len(split.train)
+    own = [*batches.share(count, size, slots)]
+    own += [count + index for index in batches.share(len(split.val), size, slots)]
+
+    def read() -> dict[int, int]:
+        digests = store.fill([*split.train, *split.val], own)
+        return dict(zip(own, progress.bar(digests, "reading", len(own), "file"), strict=True))
+
+    digests = {index: digest for found in hosts.each(read) for index, digest in found.items()}
+    return np.array([digests[index] for index in range(count)], np.uint64)
 
 
 def _fit(
@@ -115,7 +123,7 @@ def _fit(
 
     steps = range(-(-_VALIDATION_IMAGES // size))
     validation = [batch(len(trained_on), held_out, step) for step in steps]
-    mean = np.mean([images.mean(0) for images in validation], axis=0)
+    mean = np.mean(hosts.gather(np.mean([images.mean(0) for images in validation], 0)), 0)
     run.write_arrays("data.npz", train=trained_on, mean=mean)
     batch_fn = partial(batch, 0, len(trained_on))
     loop.fit(run, config, devices, batch_fn, [devices.batch(images) for images in validation])

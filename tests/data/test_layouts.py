@@ -61,7 +61,7 @@ def test_one_class_arrays(tmp_path):
     np.savez(tmp_path / "a.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
     dataset = layouts.open_dataset(tmp_path / "a.npz", normal_label=1)
     assert [sample.name for sample in dataset.train] == ["x_train[1]", "x_train[2]", "x_train[4]"]
-    assert [sample.kind for sample in dataset.test] == ["0", "0", "2", "good", "good", "good"]
+    assert [sample.kind for sample in dataset.test] == ["0", "good", "good", "2", "good", "0"]
     with pytest.raises(UserError, match=r"use \[0, 1, 2\]"):
         layouts.open_dataset(tmp_path / "a.npz", normal_label=7)
     np.save(tmp_path / "b.npy", images)

@@ -102,12 +102,12 @@ def test_a_nan_loss_stops_and_keeps_the_last_good_checkpoint(
 def test_a_full_disk_or_a_half_written_checkpoint_loses_nothing(
     washers, run, trained, tiny, monkeypatch
 ):
-    def half_written(path, parts):
-        (path / "weights").mkdir(parents=True)
+    def half_written(self, path, tree):
+        path.mkdir(parents=True)
         raise ValueError("RESOURCE_EXHAUSTED: No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("orbax.checkpoint.v1.save_checkpointables", half_written)
+        patch.setattr("orbax.checkpoint.Checkpointer.save", half_written)
         with pytest.raises(ja.UserError, match="earlier ones are intact"):
             ja.train(washers, run, config=tiny | {"train.steps": 70})
     for name in ("70", "70.orbax-checkpoint-tmp"):

@@ -1,0 +1,23 @@
+"""`prepare`: any data as a TFDS ArrayRecord data set."""
+
+from jax_anomaly.data import files, layouts, records, synthetic
+from jax_anomaly.data.outputs import results_folder
+from jax_anomaly.errors import UserError
+from jax_anomaly.workflows import progress, settings
+
+
+def prepare(
+    data: files.PathLike, out: files.PathLike, overrides: settings.Overrides = None
+) -> dict[str, int]:
+    """Returns the number of records in each part. Labels are kept, for `data.normal_label`."""
+    dataset = layouts.open_dataset(data, settings.resolve(overrides).data.normal_label)
+    parts = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
+    if not any(parts.values()):
+        raise UserError(f"{dataset.location} holds no images")
+    if dataset.location == layouts.locate(out):
+        raise UserError(f"{out} is the data itself: choose another --out")
+    with results_folder(out, [records.INFO]) as folder:
+        records.write(parts, folder, lambda items, n: progress.counted(items, "writing", n))
+        if dataset.synthetic:
+            (folder / synthetic.MARKER).write_bytes(synthetic.NOTICE)
+    return {part: len(samples) for part, samples in parts.items()}

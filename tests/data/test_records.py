@@ -1,0 +1,95 @@
+import nibabel as nib
+import numpy as np
+import pytest
+
+import jax_anomaly as ja
+from jax_anomaly.data import layouts, records
+
+tfds = pytest.importorskip("tensorflow_datasets")
+
+
+def test_training_from_records_equals_training_from_the_folder(
+    washers, trained, tiny, tmp_path, cli, monkeypatch
+):
+    monkeypatch.setattr(records, "SHARD_BYTES", 10_000)
+    assert cli("prepare", washers, "--out", tmp_path / "records")[0] == 0
+    assert len(list(tmp_path.glob("records/*train*"))) > 3
+    assert len(tfds.builder_from_directory(tmp_path / "records").as_data_source("test")) == 18
+    model = ja.train(tmp_path / "records", tmp_path / "run", config=tiny)
+    assert model.checkpoint == ja.load(trained).checkpoint
+    ours, theirs = ja.evaluate(tmp_path / "run"), ja.evaluate(trained, out=tmp_path / "out")
+    assert (ours["per_kind"], ours["synthetic"]) == (theirs["per_kind"], True)
+
+
+def test_volumes_survive(tmp_path, cli):
+    voxels = np.random.default_rng(0).random((5, 6, 7), np.float32)
+    (tmp_path / "scans").mkdir()
+    nib.save(nib.Nifti1Image(voxels, np.diag([-1, 2, 3, 1])), tmp_path / "scans/a.nii.gz")
+    assert cli("prepare", tmp_path / "scans", "--out", tmp_path / "records")[0] == 0
+    (sample,) = layouts.open_dataset(tmp_path / "records").train
+    scan = sample.read()
+    assert sample.is_volume
+    np.testing.assert_array_equal(scan.as_stored(scan.pixels[..., 0]), voxels)
+
+
+def test_mnist_keeps_its_labels(shared, tmp_path, cli):
+    with np.load(shared / "mnist.npz") as mnist:
+        few = {key: mnist[key][:300] for key in mnist}
+    np.savez(tmp_path / "few.npz", **few)
+    assert cli("prepare", tmp_path / "few.npz", "--out", tmp_path / "records")[0] == 0
+    dataset = layouts.open_dataset(tmp_path / "records", normal_label=4)
+    images = [sample.read().pixels[0, ..., 0] for sample in dataset.train]
+    np.testing.assert_array_equal(images, few["x_train"][few["y_train"] == 4])
+    assert [s.kind == "good" for s in dataset.test] == list(few["y_test"] == 4)
+
+
+class Squares(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "image": tfds.features.Image(),
+            "label": tfds.features.ClassLabel(num_classes=2),
+        }
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, manager):
+        return {split: self._generate_examples() for split in ("train", "test")}
+
+    def _generate_examples(self):
+        from PIL import Image
+
+        for index in range(6):
+            yield index, {"image": Image.new("RGB", (8, 8), (index, 0, 0)), "label": index % 2}
+
+
+class NeedsTensorflow(Squares):
+    def _generate_examples(self):
+        from tensorflow_datasets.core.utils.lazy_imports_utils import tensorflow
+
+        yield 0, tensorflow.io.gfile
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", tmp_path)
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+
+
+@pytest.mark.usefixtures("offline")
+def test_a_data_set_by_name():
+    for _ in range(2):  # prepared, then found
+        dataset = layouts.open_dataset("tfds:squares", normal_label=1)
+        assert sorted(sample.read().pixels.max() for sample in dataset.train) == [1, 3, 5]
+        assert sorted(sample.kind for sample in dataset.test) == ["0"] * 3 + ["good"] * 3
+
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize(
+    ("name", "message"), [("needs_tensorflow", "tfds-catalogue"), ("no_such", "check the name")]
+)
+def test_a_name_that_cannot_be_prepared_gets_one_line(name, message):
+    with pytest.raises(ja.UserError, match=message) as caught:
+        layouts.open_dataset(f"tfds:{name}")
+    assert "\n" not in str(caught.value)
