@@ -22,7 +22,7 @@ from jax_anomaly.data.samples import GOOD
 from jax_anomaly.methods import comparison
 from jax_anomaly.workflows import evaluation, normals, progress, settings
 from jax_anomaly.workflows.scoring import Scored
-from jax_anomaly.workflows.thresholds import Thresholds
+from jax_anomaly.workflows.thresholds import Normals, Thresholds
 
 FIGURES = {
     "Dice": "anomaly_only_mean_f1",
@@ -64,9 +64,9 @@ class Reconstructed:
         def again(scored: Scored) -> Scored:
             images = form.prepare(scored.scan, scored.sample.name)
             maps = compare(images, 0 * images - 1 if black else scored.reconstruction)
-            return replace(scored, map=form.to_input_size(np.asarray(maps), scored.scan.shape))
+            return replace(scored, raw=form.to_input_size(np.asarray(maps), scored.scan.shape))
 
-        calibrated = Thresholds.fit(map(again, self.normal), config.threshold)
+        calibrated = Normals.of(map(again, self.normal)).thresholds(config.threshold)
         thresholds = Thresholds(fixed) if fixed else calibrated
         judged = (
             evaluation.against_truth(scored, *thresholds.decide(scored, config.mask), True)

@@ -21,7 +21,7 @@ def get_config() -> ConfigDict:
         "checkpoint_every": 1000,
     }
     config.model = {"remat": True}
-    config.score = {"sampler": "single", "median": 5, "sigma": 8.0, "batch_size": 8}
+    config.score = {"sampler": "single", "median": 5, "bilateral": 8.0, "batch_size": 8}
     config.threshold = {"value": None}
     config.mask = {"follow_verdict": True}
     return config

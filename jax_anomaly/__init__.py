@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jax_anomaly import diffusion, filters, metrics, noise, residuals
+    from jax_anomaly import defects, diffusion, filters, metrics, noise, residuals
     from jax_anomaly.errors import UserError
     from jax_anomaly.workflows.calibration import calibrate
     from jax_anomaly.workflows.evaluation import evaluate
@@ -17,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "UserError",
     "calibrate",
+    "defects",
     "diffusion",
     "evaluate",
     "filters",

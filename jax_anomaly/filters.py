@@ -30,11 +30,12 @@ def gaussian(x: Maps, sigma: float, radius: int | None = None) -> Maps:
         return x
     radius = int(4 * sigma + 0.5) if radius is None else radius
     weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    weights /= weights.sum()
-    for axis in (1, 2):
-        taps = zip(weights.tolist(), _shifts(x, axis, len(weights)), strict=True)
-        x = jnp.asarray(sum(weight * shifted for weight, shifted in taps))
-    return x
+    return _separable(x, weights)
+
+
+def mean(x: Maps, size: int) -> Maps:
+    """The mean of each `size` x `size` window; `size` is odd."""
+    return _separable(x, np.ones(size))
 
 
 def joint_bilateral(
@@ -89,6 +90,17 @@ def fill(mask: Masks) -> Masks:
     """Set the pixels that have a set pixel on all four sides, which closes an object's holes."""
     sides = [(axis, reverse) for axis in (1, 2) for reverse in (False, True)]
     return jnp.stack([jax.lax.cummax(mask.astype(jnp.int8), *side) for side in sides]).all(0)
+
+
+def _separable(x: Array, weights: np.ndarray) -> Array:
+    """As a product with a banded matrix for each axis, which is fast with its gradient too."""
+    for side in x.shape[1:3]:
+        rows = np.arange(side)[:, None]
+        columns = np.clip(rows + np.arange(len(weights)) - len(weights) // 2, 0, len(rows) - 1)
+        band = np.zeros((len(rows), len(rows)), np.float32)
+        np.add.at(band, (rows, columns), weights / weights.sum())
+        x = jnp.tensordot(x, band.T, (1, 0), precision="highest")  # the axis moves to the end
+    return jnp.moveaxis(x, (-2, -1), (1, 2))
 
 
 def _shifts(x: Array, axis: int, size: int) -> list[Array]:

@@ -110,14 +110,33 @@ def opensimplex(gradient_fn: GradientFn, x: Array, y: Array, z: Array) -> Array:
     return total / _NORM
 
 
+def perlin(seeds: Array, x: Array, y: Array) -> Array:
+    """2D Perlin noise in about [-1, 1], with unit cells. The uint32 `seeds` broadcast with x, y."""
+    i, j = jnp.floor(x), jnp.floor(y)
+
+    def slope(di: int, dj: int) -> Array:
+        bits = _hash(seeds, i.astype(jnp.int32) + di, j.astype(jnp.int32) + dj)
+        gx, gy = (((bits >> n) & 0xFFF).astype(jnp.float32) - 2047.5 for n in (8, 20))
+        return (gx * (x - i - di) + gy * (y - j - dj)) * jax.lax.rsqrt(gx * gx + gy * gy)
+
+    u, v = (t**3 * (t * (6 * t - 15) + 10) for t in (x - i, y - j))
+    near, far = ((1 - u) * slope(0, dj) + u * slope(1, dj) for dj in (0, 1))
+    return 2**0.5 * ((1 - v) * near + v * far)
+
+
+def _hash(seeds: Array, *lattice: Array) -> Array:
+    bits = seeds
+    for axis, multiplier in zip(lattice, (0x1DDE90C9, 0x43C42E4D, 0x668B6E2F), strict=False):
+        bits = bits + axis.astype(jnp.uint32) * multiplier
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    return (bits ^ (bits >> 15)) * 0x2C1B3C6D
+
+
 def _hashed_gradients(seeds: Array) -> GradientFn:
     """Pick among the 24 signs and placements of (11, 4, 4) by hashing, which needs no table."""
 
     def gradient(i: Array, j: Array, k: Array) -> tuple[Array, Array, Array]:
-        i, j, k = (axis.astype(jnp.uint32) for axis in (i, j, k))
-        bits = seeds + i * 0x1DDE90C9 + j * 0x43C42E4D + k * 0x668B6E2F
-        bits = (bits ^ (bits >> 16)) * 0x7FEB352D
-        bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D
+        bits = _hash(seeds, i, j, k)
         long_axis = (((bits >> 13) & 0xFFFF) * 3) >> 16
 
         def component(axis: int) -> Array:

@@ -25,7 +25,7 @@ TINY = {
     "train.log_every": 10,
     "train.checkpoint_every": 30,
     "score.median": 3,
-    "score.sigma": 0.5,
+    "score.bilateral": 0.5,
 }
 
 
@@ -64,6 +64,13 @@ def loopback():
 @pytest.fixture(scope="session")
 def tiny():
     return TINY
+
+
+@pytest.fixture(scope="session")
+def tiny_draem():
+    shared = {key: value for key, value in TINY.items() if key.startswith(("data.", "train."))}
+    model = {"model.reconstructor": (8,), "model.segmenter": (8, 8), "model.fold": 1}
+    return {"method": "draem", **shared, **model, "train.learning_rate": 0.01, "score.window": 3}
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,11 @@ def test_gaussian_matches_scipy(sigma):
     np.testing.assert_allclose(ours, expected, atol=1e-6)
 
 
+def test_mean_matches_scipy():
+    expected = ndimage.uniform_filter(X, (1, 21, 21), mode="nearest")
+    np.testing.assert_allclose(filters.mean(X, 21), expected, atol=1e-6)
+
+
 def test_a_ring_is_filled_and_eroded_as_scipy_does():
     radius = np.hypot(*np.ogrid[-12:13, -15:16])
     ring = (radius < 10) & (radius > 6)

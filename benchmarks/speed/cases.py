@@ -37,6 +37,10 @@ def cases(platform: str, flops: dict[str, float]) -> Iterator[Case]:
         yield from network("sampler", preset, main, best)
     for preset in ("paper", "small"):
         yield from network("training", preset, main, eager)
+    yield Case("DRAEM training step", "ours", "ours.draem", {})
+    yield Case("DRAEM training step", "our defects alone", "ours.draem", {"defects_only": True})
+    for mode in eager:
+        yield Case("DRAEM training step", f"PyTorch {mode}", "peers.draem", {"mode": mode})
     yield Case("scoring one image", "ours, default", "ours.scoring", {})
     for mode in eager:
         yield Case("scoring one image", f"PyTorch {mode}, chain", "peers.scoring", {"mode": mode})

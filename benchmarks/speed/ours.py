@@ -16,6 +16,7 @@ from flax import traverse_util
 import jax_anomaly as ja
 from benchmarks.speed import work
 from benchmarks.speed.work import Result
+from jax_anomaly import methods
 from jax_anomaly.data.views import InputFormat
 from jax_anomaly.methods import anoddpm
 from jax_anomaly.workflows import loop, settings, sharding
@@ -85,9 +86,27 @@ def sampler(scratch: Path, preset: str, dtype: str, batch: int, steps: int) -> R
 
 
 def training(scratch: Path, preset: str, dtype: str, batch: int, steps: int) -> Result:
-    config = settings.resolve(_config(preset, dtype), {"train.batch_size": batch})
-    devices, x = sharding.DataParallel(batch), work.images(batch, config.data.size)
+    changes = {"train.batch_size": batch, "diffusion.loss": "l2"}
+    config = settings.resolve(_config(preset, dtype), changes)
     state = jax.jit(lambda w: anoddpm.descent.init(config.train, w))(_weights(scratch, preset))
+    return _descend(config, state, work.images(batch, config.data.size), steps)
+
+
+def draem(scratch: Path, defects_only: bool = False) -> Result:
+    config = settings.resolve({"method": "draem"})
+    x = jnp.asarray(work.images(8, config.data.size).repeat(3, -1))
+    state = jax.jit(partial(methods.get("draem").init, KEY, config))(x)
+    if defects_only:
+        corrupt = jax.jit(partial(ja.defects.corrupt, **config.defects))
+        return work.timed(
+            lambda: jax.block_until_ready(corrupt(KEY, x, state.training["textures"]))
+        )
+    count = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
+    return _descend(config, state, x, 10) | {"check": [count]}
+
+
+def _descend(config: Any, state: Any, x: Any, steps: int) -> Result:
+    devices = sharding.DataParallel(len(x))
     batches, steps_fn = devices.batch(np.stack([x] * steps, 1)), loop.steps_fn(config, devices)
     state = jax.device_put(state, devices.replicated)
 

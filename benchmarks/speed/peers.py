@@ -1,6 +1,5 @@
 """The peers' side of each case. A peer is imported only by the case that needs it."""
 
-import copy
 import sys
 from pathlib import Path
 from typing import Any
@@ -87,22 +86,60 @@ def training(scratch: Path, preset: str, dtype: str, batch: int, steps: int, mod
     import torch
 
     peer = Torch(scratch, preset, dtype, batch, mode)
-    params = list(peer.network.parameters())
+
+    def loss_fn() -> Any:
+        t, added = torch.randint(800, (batch,), device=peer.device), torch.randn_like(peer.x)
+        with peer.precision:
+            predicted = peer.network(peer.scheduler.add_noise(peer.x, added, t), t)
+        return torch.nn.functional.mse_loss(predicted.float(), added)
+
+    return _descend(list(peer.network.parameters()), loss_fn, steps)
+
+
+def draem(scratch: Path, mode: str) -> Result:
+    import torch
+
+    from benchmarks.speed import torch_draem
+
+    device, rng = "cuda" if torch.cuda.is_available() else "cpu", np.random.default_rng(0)
+    layout = torch.contiguous_format if mode == "eager" else torch.channels_last
+    reconstructor, segmenter = networks = torch.nn.ModuleList(
+        [
+            torch_draem.EncoderDecoder(3, (32, 64, 64), 3, skips=False),
+            torch_draem.EncoderDecoder(6, (32, 64, 64, 64), 1, skips=True),
+        ]
+    ).to(device, memory_format=layout)
+    images = work.images(8, torch_draem.SIZE).repeat(3, -1)
+
+    def loss_fn() -> Any:
+        made = [torch_draem.corrupt(rng, image, images[0]) for image in images]
+        batch = torch.tensor(np.concatenate([made, images], -1, dtype=np.float32), device=device)
+        parts = batch.permute(0, 3, 1, 2).split([3, 1, 3], 1)
+        corrupted, masks, clean = (part.contiguous(memory_format=layout) for part in parts)
+        rebuilt = reconstructor(corrupted)
+        return torch_draem.loss(
+            rebuilt, clean, segmenter(torch.cat([rebuilt, corrupted], 1)), masks
+        )
+
+    params = list(networks.parameters())
+    return _descend(params, loss_fn, 10) | {"check": [sum(map(torch.numel, params))]}
+
+
+def _descend(params: list[Any], loss_fn: Any, steps: int) -> Result:
+    import torch
+
     optimizer = torch.optim.AdamW(params, 1e-4, fused=True)
-    average = copy.deepcopy([param.detach() for param in params])
+    average = [param.detach().clone() for param in params]
 
     def call() -> None:
         for _ in range(steps):
-            t, added = torch.randint(800, (batch,), device=peer.device), torch.randn_like(peer.x)
-            with peer.precision:
-                predicted = peer.network(peer.scheduler.add_noise(peer.x, added, t), t)
-            torch.nn.functional.mse_loss(predicted.float(), added).backward()
+            loss_fn().backward()
             torch.nn.utils.clip_grad_norm_(params, 1.0)
             optimizer.step()
             optimizer.zero_grad()
             with torch.no_grad():
                 torch._foreach_lerp_(average, params, 1e-3)
-        peer.wait()
+        average[-1].sum().item()  # waits for the device
 
     return work.timed(call, steps)
 

@@ -1,7 +1,7 @@
 """The commands and their arguments. It imports nothing heavy."""
 
 import argparse
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jax_anomaly import __version__
 
@@ -36,7 +36,7 @@ def parser() -> argparse.ArgumentParser:
 
     def recipe(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("data", metavar="DATA", help=_DATA)
-        sub.add_argument("--method", help="default: anoddpm")
+        sub.add_argument("--method", help="anoddpm (the default) or draem")
         sub.add_argument("--preset", help="small (the default) or paper")
         sub.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
 
@@ -50,10 +50,14 @@ def parser() -> argparse.ArgumentParser:
     sub = command("train", "train on normal images, or resume, then calibrate")
     recipe(sub)
     sub.add_argument("--workdir", metavar="RUN", required=True, help="the run folder")
+    sub.add_argument("--category", metavar="NAME|all", help="DATA is a root of categories")
 
     sub = command("evaluate", "measure a run on labelled images and write a report", on_run=True)
     sub.add_argument("data", metavar="DATA", nargs="?", help="default: the run's own data")
     out(sub, "RUN/evaluation")
+    count: dict[str, Any] = {"metavar": "N", "type": int, "default": 0}
+    sub.add_argument("--save", help="write maps, masks and panels of N images a kind", **count)
+    sub.add_argument("--debug", help="write debug panels of the N worst images", **count)
 
     sub = command("predict", "write verdicts, maps and masks for new images", on_run=True)
     sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files or folders")
@@ -71,7 +75,7 @@ def parser() -> argparse.ArgumentParser:
     out(sub)
 
     sub = command("sweep", "plot the test figures against one setting, as analysis", on_run=True)
-    sub.add_argument("setting", choices=("depth", "period"))
+    sub.add_argument("setting", choices=("threshold", "postprocess", "depth", "period"))
     sub.add_argument("data", metavar="DATA", nargs="?", help="default: the run's own data")
     sub.add_argument("--values", metavar="X", type=float, nargs="+", help="the values to try")
     sub.add_argument(

@@ -26,17 +26,28 @@ def demo(args: Namespace) -> None:
     _print_summary(demo(args.workdir, settings.parse(args.set)), f"{args.workdir}/evaluation")
 
 
-def train(args: Namespace) -> None:
+def train(args: Namespace) -> int:
+    from jax_anomaly.workflows.categories import train_each
     from jax_anomaly.workflows.training import train
 
-    overrides = settings.parse(args.set)
-    _print_model(train(args.data, args.workdir, args.method, args.preset, args.config, overrides))
+    recipe, status = (args.method, args.preset, args.config, settings.parse(args.set)), 0
+    if args.category is None:
+        _print_model(train(args.data, args.workdir, *recipe))
+        return 0
+    for result in train_each(args.data, args.workdir, args.category, *recipe):
+        if isinstance(result, Exception):
+            status = complain(str(result))
+        else:
+            _print_model(result)
+    return status
 
 
 def evaluate(args: Namespace) -> None:
     from jax_anomaly.workflows.evaluation import evaluate
 
-    summary = evaluate(args.run, args.data, args.out, settings.parse(args.set))
+    summary = evaluate(
+        args.run, args.data, args.out, settings.parse(args.set), args.save, args.debug
+    )
     _print_summary(summary, args.out or f"{args.run}/evaluation")
 
 
@@ -73,10 +84,11 @@ def preview(args: Namespace) -> None:
 
 
 def sweep(args: Namespace) -> None:
-    from jax_anomaly.workflows.sweeps import sweep
+    from jax_anomaly.workflows import mask_sweeps, sweeps
 
-    overrides = settings.parse(args.set)
-    _say(sweep(args.run, args.setting, args.data, args.out, args.values, overrides, args.steps))
+    given = (args.run, args.setting, args.data, args.out, args.values, settings.parse(args.set))
+    on_maps = args.setting in ("threshold", "postprocess")
+    _say(mask_sweeps.sweep(*given) if on_maps else sweeps.sweep(*given, args.steps))
 
 
 def sample(args: Namespace) -> None:
@@ -139,7 +151,15 @@ def _print_model(model: Any) -> None:
 def _print_summary(summary: dict[str, Any], out: str) -> None:
     if summary["synthetic"]:
         _say("on synthetic data:")
-    for name in _HEADLINES:
+    if categories := summary.get("categories"):
+        width = max(map(len, [*categories, "category"])) + 2
+        _say("category".ljust(width) + "  ".join(_HEADLINES))
+        for title, row in [*categories.items(), ("mean", summary)]:
+            cells = (
+                ("n/a" if row[k] is None else f"{row[k]:.3f}").rjust(len(k)) for k in _HEADLINES
+            )
+            _say(title.ljust(width) + "  ".join(cells))
+    for name in () if categories else _HEADLINES:
         value = summary[name]
         shown = f"n/a ({summary['unavailable'][name]})" if value is None else f"{value:.3f}"
         _say(f"{name:22}{shown}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import unicodedata
 import zipfile
 from collections import defaultdict
@@ -17,6 +18,7 @@ from jax_anomaly.errors import UserError, reason
 
 _ENOUGH_FOR_5_PERCENT = 19
 _MOST_HELD_OUT = 500
+_NOT_CATEGORIES = ("dtd", "mvtec_ad_evaluation")
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,19 @@ def locate(data: files.PathLike) -> str:
     return str(data if str(data).startswith(records.PREFIX) else files.absolute(data))
 
 
+def name_of(data: files.PathLike | np.ndarray) -> str | None:
+    """The last part of DATA's path as it was given, which for a category is its name."""
+    return None if isinstance(data, np.ndarray) else os.path.basename(os.path.abspath(data))
+
+
 def exists(location: str) -> bool:
     return location.startswith(records.PREFIX) or epath.Path(location).exists()
 
 
 def categories(root: epath.Path) -> list[str]:
     """The folders below `root` that are data sets in the MVTec layout."""
-    return [folder.name for folder in files.subfolders(root) if _part(folder, "train", GOOD)]
+    found = (folder for folder in files.subfolders(root) if folder.name not in _NOT_CATEGORIES)
+    return [folder.name for folder in found if _part(folder, "train", GOOD)]
 
 
 def _part(root: epath.Path, *names: str) -> epath.Path | None:
@@ -121,7 +129,9 @@ def _from_folder(root: epath.Path) -> Dataset:
 def _plain(root: epath.Path) -> list[Sample]:
     """Every image counts as normal, so refuse a folder that looks as if it holds more."""
     if names := categories(root):
-        raise UserError(f"{root} holds several data sets ({', '.join(names)}): name one of them")
+        raise UserError(
+            f"{root} holds several data sets ({', '.join(names)}): name one, or use --category"
+        )
     if (good := _part(root, GOOD)) and len(files.subfolders(root)) > 1:
         raise UserError(f"{root} has other folders beside {good.name}: give {good} to train on")
     samples = _listed(root, root)

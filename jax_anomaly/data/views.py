@@ -125,7 +125,7 @@ def windows(shape: tuple[int, ...], size: int) -> Iterator[tuple[int, slice, sli
 
 
 class Mosaic:
-    """Blends per-window results. Weights fade to nothing at a window's edge, so no seam shows."""
+    """Blends (size, size, c) results. Weights fade out at a window's edge, so no seam shows."""
 
     def __init__(self, shape: tuple[int, ...], size: int) -> None:
         self.values = np.zeros(shape, np.float32)
@@ -133,7 +133,7 @@ class Mosaic:
 
     def add(self, window: tuple[int, slice, slice], values: np.ndarray) -> None:
         weights = np.outer(self._fades[0][window[1].start], self._fades[1][window[2].start])
-        self.values[window] += values * (weights if values.ndim == 2 else weights[..., None])
+        self.values[window] += values * weights[..., None]
 
 
 def _starts(side: int, size: int) -> list[int]:

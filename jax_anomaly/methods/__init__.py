@@ -8,6 +8,7 @@ from jax_anomaly.methods.record import Method
 # Each module has a `METHOD`, and is imported only when it is used.
 REGISTRY: dict[str, str | Method] = {
     "anoddpm": "jax_anomaly.methods.anoddpm",
+    "draem": "jax_anomaly.methods.draem",
 }
 
 

@@ -35,8 +35,8 @@ def defaults(preset: str) -> ConfigDict:
         "dtype": "float32",
     }
     config.noise = {"kind": "simplex", "period": None, "octaves": None, "persistence": 0.8}
-    config.diffusion = {"schedule": "linear", "length": 1000, "max_depth": 800, "loss": "l2"}
-    config.diffusion.focus = 0.8
+    config.diffusion = {"schedule": "linear", "length": 1000, "max_depth": 800, "loss": "l1"}
+    config.diffusion.focus = 0.9
     config.train = {"steps": 6000, **descent.DEFAULTS}
     config.augment = dict(augment.DEFAULTS)
     config.score = {"sampler": "single", "depth": None, "steps": 4, "draws": None}
@@ -45,11 +45,9 @@ def defaults(preset: str) -> ConfigDict:
         config.data = {"size": 256}
         config.model.update(width=128, multipliers=(1, 1, 2, 2, 4, 4), blocks=2, fold=1)
         config.model.update(attention_levels=(3, 4, 5), resampling_blocks=True, dtype="bfloat16")
-        config.diffusion.focus = 0.0
+        config.diffusion.update(focus=0.0, loss="l2")
         config.train.update(steps=300_000, batch_size=1, checkpoint_every=5000, ema=0.9999)
-        config.train.update(learning_rate=1e-4, warmup_steps=0, decay_steps=None)
-        config.train.update(weight_decay=0.0, beta2=0.999)
-        config.augment.update(augment.NONE)
+        config.train.update(descent.PLAIN_ADAM)
         config.score.update(comparison.PLAIN, sampler="chain", checkpoint="last", batch_size=1)
         config.threshold = {"value": 0.5}
         config.mask = {"follow_verdict": False}

@@ -7,8 +7,8 @@ from ml_collections import ConfigDict
 
 from jax_anomaly.methods import rules
 
-NONE = {"mirror": False, "gain": 0.0}
-DEFAULTS = NONE
+# Off, because a mirrored or a dimmer part may itself be the defect.
+DEFAULTS = {"mirror": False, "gain": 0.0}
 RULES = {"augment.gain": rules.FRACTION}
 
 

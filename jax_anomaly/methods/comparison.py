@@ -10,17 +10,19 @@ from jax_anomaly.methods.record import Scores
 PLAIN = {
     "residual": "squared",
     "median": 1,
-    "sigma": 0.0,
+    "bilateral": 0.0,
     "edge": 0.1,
     "foreground": None,
     "erode": 2,
 }
-DEFAULTS = PLAIN | {"median": 5, "sigma": 3.0}
+DEFAULTS = PLAIN | {"median": 5, "bilateral": 3.0}
 RULES = {
     "score.residual": rules.one_of(*residuals.BY_NAME),
     "score.median": rules.one_of(1, 3, 5, 7),
-    "score.sigma": rules.Rule("from 0 to 16", lambda v: rules.NUMBER.accepts(v) and 0 <= v <= 16),
-    "score.edge": rules.optional(rules.POSITIVE),
+    "score.bilateral": rules.Rule(
+        "from 0 to 16", lambda v: rules.NUMBER.accepts(v) and 0 <= v <= 16
+    ),
+    "score.edge": rules.POSITIVE,
     "score.foreground": rules.optional(rules.FRACTION),
     "score.erode": rules.whole(0, 64),
 }
@@ -30,10 +32,7 @@ def compare(settings: ConfigDict, images: Array, reconstructions: Array) -> Scor
     """The residual, median filtered, smoothed, and kept to the foreground."""
     maps = residuals.BY_NAME[settings.residual](images, reconstructions)
     maps = filters.median(maps, settings.median)
-    if settings.edge is None:
-        maps = filters.gaussian(maps, settings.sigma)
-    else:
-        maps = filters.joint_bilateral(maps, images, settings.sigma, settings.edge)
+    maps = filters.joint_bilateral(maps, images, settings.bilateral, settings.edge)
     if settings.foreground is not None:
         lit = filters.median(images.mean(-1), 3) > 2 * settings.foreground - 1
         maps = maps * filters.erode(filters.fill(lit), settings.erode)

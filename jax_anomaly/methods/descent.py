@@ -17,18 +17,27 @@ DEFAULTS = {
     "learning_rate": 2e-3,
     "warmup_steps": 100,
     "decay_steps": 1000,
+    "drops": (),
     "weight_decay": 0.01,
     "beta2": 0.99,
     "clip_norm": 1.0,
     "ema": 0.998,
     "accumulate": 1,
 }
+PLAIN_ADAM = {
+    "learning_rate": 1e-4,
+    "warmup_steps": 0,
+    "decay_steps": None,
+    "weight_decay": 0.0,
+    "beta2": 0.999,
+}
 RULES = {
+    "train.drops": rules.several(rules.whole(1), at_least=0),
     "train.learning_rate": rules.POSITIVE,
     "train.warmup_steps": rules.whole(0),
     "train.decay_steps": rules.optional(rules.whole(1)),
     "train.beta2": rules.between(0, 1),
-    "train.clip_norm": rules.POSITIVE,
+    "train.clip_norm": rules.optional(rules.POSITIVE),
     "train.ema": rules.FRACTION,
 }
 
@@ -68,7 +77,8 @@ def step(
     # The warm-up keeps a short run from averaging mostly its random start.
     decay = jnp.minimum(settings.ema, (1 + state.step) / (10 + state.step))
     average = jax.tree.map(lambda old, new: new + decay * (old - new), state.weights, params)
-    return State(state.step + 1, average, {"params": params, "optimizer": optimizer}), losses
+    training = state.training | {"params": params, "optimizer": optimizer}
+    return State(state.step + 1, average, training), losses
 
 
 def _optimizer(settings: ConfigDict) -> Any:
@@ -78,9 +88,10 @@ def _optimizer(settings: ConfigDict) -> Any:
         """It does not depend on `train.steps`, so a continued run equals a longer one."""
         rise = jnp.minimum((step + 1) / (settings.warmup_steps + 1), 1)
         fall = jnp.minimum(settings.decay_steps / (step + 1), 1) if settings.decay_steps else 1
-        return settings.learning_rate * rise * jnp.sqrt(fall)
+        cuts = sum(step >= drop for drop in settings.drops)
+        return settings.learning_rate * rise * jnp.sqrt(fall) * 0.2**cuts
 
     return optax.chain(
-        optax.clip_by_global_norm(settings.clip_norm),
+        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(),
         optax.adamw(rate, b2=settings.beta2, weight_decay=settings.weight_decay),
     )

@@ -22,10 +22,14 @@ class State(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Anomaly maps (b, h, w) and reconstructions (b, h, w, c)."""
+    """Anomaly maps (b, h, w) and reconstructions (b, h, w, c).
+
+    An image's score is the peak of its map, or of its `evidence` (b, h, w) if there is any.
+    """
 
     maps: Array
     reconstructions: Array
+    evidence: Array | None = None
 
 
 class Diffusion(NamedTuple):
@@ -45,6 +49,8 @@ class Diffusion(NamedTuple):
 class Method:
     """Functions take the key, the config, the state or weights, and (b, h, w, c) images.
 
+    If a method has the setting `train.textures`, `init` and `preview` also take those images.
+
     Attributes:
         defaults: a preset's name -> the settings that it adds to the shared ones, or changes.
         init: the state before the first step.
@@ -60,12 +66,12 @@ class Method:
     """
 
     defaults: Callable[[str], ConfigDict]
-    init: Callable[[Array, ConfigDict, Array], State]
+    init: Callable[..., State]
     step: Callable[[Array, ConfigDict, State, Array], tuple[State, dict[str, Array]]]
     validate: Callable[[Array, ConfigDict, Weights, Array], Array]
     score: Callable[[Array, ConfigDict, Weights, Array], Scores]
     pictures: Callable[[Array, ConfigDict, Weights, Array], Pictures] | None = None
-    preview: Callable[[Array, ConfigDict, Array], Pictures] | None = None
+    preview: Callable[..., Pictures] | None = None
     rules: Mapping[str, Rule] = field(default_factory=dict)
     check: Callable[[ConfigDict], None] = lambda config: None
     traced: tuple[str, ...] = ()

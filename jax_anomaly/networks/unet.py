@@ -12,41 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Real
 
 from jax_anomaly.networks.convolution import Conv
-
-
-class GroupNorm(nn.Module):
-    """Group normalisation as one reduction over pixels and one multiply-add.
-
-    Statistics are float32 whatever the input's type.
-    """
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b h w c"]:
-        batch, *_, channels = x.shape
-        groups = math.gcd(32, channels)
-        scale = self.param("scale", nn.initializers.ones, (channels,))
-        bias = self.param("bias", nn.initializers.zeros, (channels,))
-
-        def group_mean(values: Array) -> Array:
-            means = values.mean((1, 2)).reshape(batch, groups, -1).mean(-1)
-            return jnp.repeat(means, channels // groups, axis=1)
-
-        wide = x.astype(jnp.float32)
-        mean = group_mean(wide)
-        variance = jnp.maximum(group_mean(wide * wide) - mean * mean, 0)
-        gain = scale[None] * jax.lax.rsqrt(variance + 1e-5)
-        shift = bias[None] - mean * gain
-        return (wide * gain[:, None, None] + shift[:, None, None]).astype(x.dtype)
-
-
-def _resample(x: Array, direction: str | None) -> Array:
-    b, h, w, c = x.shape
-    if direction == "down":
-        return x.reshape(b, h // 2, 2, w // 2, 2, c).mean((2, 4))
-    if direction == "up":
-        doubled = jnp.broadcast_to(x[:, :, None, :, None], (b, h, 2, w, 2, c))
-        return doubled.reshape(b, 2 * h, 2 * w, c)
-    return x
+from jax_anomaly.networks.layers import GroupNorm, fold, resample, unfold
 
 
 class ResidualBlock(nn.Module):
@@ -58,12 +24,12 @@ class ResidualBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Array, time: Array) -> Array:
         conv = partial(Conv, self.width)
-        h = _resample(nn.silu(GroupNorm(name="norm1")(x)), self.resample)
+        h = resample(nn.silu(GroupNorm(name="norm1")(x)), self.resample)
         h = conv(name="conv1")(h)
         h += nn.Dense(self.width, dtype=x.dtype, name="time")(time)[:, None, None]
         h = nn.silu(GroupNorm(name="norm2")(h))
         h = conv(kernel_init=nn.initializers.zeros, name="conv2")(h)
-        x = _resample(x, self.resample)
+        x = resample(x, self.resample)
         if x.shape[-1] != self.width:
             x = nn.Dense(self.width, dtype=x.dtype, name="shortcut")(x)
         return x + h
@@ -120,7 +86,7 @@ class UNet(nn.Module):
     def __call__(
         self, images: Float[Array, "b h w c"], t: Real[Array, " b"]
     ) -> Float[Array, "b h w c"]:
-        b, h, w, c = images.shape
+        _, h, w, c = images.shape
         if h % self.stride or w % self.stride:
             raise ValueError(f"this U-Net needs sides that divide by {self.stride}, not {h}x{w}")
         time = self._embed(t)
@@ -136,21 +102,19 @@ class UNet(nn.Module):
             x = residual(x, widths[level])
             return Attention(self.heads)(x) if level in self.attention_levels else x
 
-        def resample(x: Array, direction: str) -> Array:
+        def resize(x: Array, direction: str) -> Array:
             if self.resampling_blocks:
                 return residual(x, x.shape[-1], direction)
-            return _resample(x, direction)
+            return resample(x, direction)
 
         f, levels = self.fold, range(len(self.multipliers))
-        x = images.astype(self.dtype).reshape(b, h // f, f, w // f, f, c).swapaxes(2, 3)
-        x = x.reshape(b, h // f, w // f, f * f * c)
-        x = Conv(widths[0], name="stem")(x)
+        x = Conv(widths[0], name="stem")(fold(images.astype(self.dtype), f))
         skips = [x]
         for level in levels:
             for _ in range(self.blocks):
                 skips.append(x := block(x, level))
             if level != levels[-1]:
-                skips.append(x := resample(x, "down"))
+                skips.append(x := resize(x, "down"))
 
         x = residual(x, x.shape[-1])
         x = Attention(self.heads)(x)
@@ -160,12 +124,11 @@ class UNet(nn.Module):
             for _ in range(self.blocks + 1):
                 x = block(jnp.concatenate([x, skips.pop()], axis=-1), level)
             if level:
-                x = resample(x, "up")
+                x = resize(x, "up")
 
         x = nn.silu(GroupNorm(name="norm")(x))
         x = Conv(f * f * c, nn.initializers.zeros, name="head")(x)
-        x = x.reshape(b, h // f, w // f, f, f, c).swapaxes(2, 3)
-        return x.reshape(images.shape).astype(jnp.float32)
+        return unfold(x, f).astype(jnp.float32)
 
     def _embed(self, t: Array) -> Array:
         half = self.width // 2

@@ -16,8 +16,10 @@ from jax_anomaly.data.samples import GOOD, Sample
 from jax_anomaly.errors import UserError
 from jax_anomaly.metrics import Curve, PixelMetrics, region_areas
 from jax_anomaly.workflows import figures, progress, report, settings
+from jax_anomaly.workflows.exhibits import Exhibits
 from jax_anomaly.workflows.figures import Row
 from jax_anomaly.workflows.model import Model, load
+from jax_anomaly.workflows.run import runs_in
 from jax_anomaly.workflows.scoring import Scored
 from jax_anomaly.workflows.tally import PixelTally, merged
 
@@ -45,11 +47,21 @@ def evaluate(
     data: files.PathLike | None = None,
     out: files.PathLike | None = None,
     overrides: settings.Overrides = None,
+    save: int = 0,
+    debug: int = 0,
 ) -> dict[str, Any]:
     """Write `summary.json`, `per_image.csv` and `report.html`, and return the summary.
 
     `data` defaults to what the run was trained on, and `out` to `workdir/evaluation`.
+    It also writes the map, mask and panel of the first `save` images of each kind, and debug
+    panels of the `debug` worst. A folder of categories gets their table and means.
     """
+    if min(save, debug) < 0:
+        raise UserError("--save and --debug must be at least 0")
+    if runs_in(workdir):
+        from jax_anomaly.workflows.categories import evaluate_each
+
+        return evaluate_each(workdir, data, out, overrides, (save, debug))
     model = load(workdir, overrides)
     dataset = test_set(model, data)
     for problem in audit.summarised(audit.cheap_problems(dataset) if hosts.is_leader() else ()):
@@ -57,9 +69,11 @@ def evaluate(
     gallery = report.Gallery()
     sources = (source for sample in dataset.test for source in (sample.source, sample.mask))
     with results_folder(out or model.run.path / "evaluation", _FILES, sources) as folder:
+        exhibits = Exhibits(model, dataset.test, folder, save, debug)
 
         def show(judged: Judged) -> Judged:
             gallery.offer(judged.row, lambda: model.panel(judged.scored, judged.mask, judged.truth))
+            exhibits.offer(judged.row, judged.scored, judged.mask, judged.truth)
             return judged
 
         thresholds, started = model.thresholds, time.perf_counter()
@@ -74,6 +88,8 @@ def evaluate(
             "settings": settings.scoring_part(model.config),
         }
         gallery = report.Gallery.merged(hosts.gather(gallery))
+
+        exhibits.finish()
 
         def write() -> None:
             (folder / "summary.json").write_bytes(json_bytes(summary))
@@ -108,18 +124,20 @@ def judge(model: Model, samples: Sequence[Sample]) -> Iterator[Judged]:
         return against_truth(scored, *model.decide(scored), has_masks)
 
     ordered = hosts.share(sorted(samples, key=lambda sample: sample.kind))
-    return ahead(compare, model.score(ordered), lambda judged: 8 * judged.scored.map.nbytes)
+    return ahead(
+        compare, model.score(ordered, keep=True), lambda judged: 8 * judged.scored.map.nbytes
+    )
 
 
 def against_truth(scored: Scored, anomalous: bool, mask: np.ndarray, has_masks: bool) -> Judged:
-    sample = scored.sample
-    truth = sample.read_mask(scored.scan.shape) if has_masks else None
-    if truth is not None and scored.counted is not None:
-        truth &= scored.counted
-    counts = None if truth is None else figures.count_pixels(mask, truth)
+    truth = truth_of(scored) if has_masks else None
     areas = region_areas(truth) if truth is not None and truth.any() else None
-    row = Row(sample.name, sample.kind, scored.score, anomalous, counts)
-    return Judged(row, scored, mask, truth, areas)
+    return Judged(figures.row_of(scored, anomalous, mask, truth), scored, mask, truth, areas)
+
+
+def truth_of(scored: Scored) -> np.ndarray | None:
+    truth = scored.sample.read_mask(scored.scan.shape)
+    return truth if truth is None or scored.counted is None else truth & scored.counted
 
 
 def measure(judged: Iterator[Judged]) -> Measured:

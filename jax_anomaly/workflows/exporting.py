@@ -15,10 +15,10 @@ from jax_anomaly.workflows.model import Model
 def export(model: Model, out: files.PathLike) -> str:
     """Write the artefact, with the weights in it. Returns a description of its input and output."""
     path, config, form = files.absolute(out), model.config, model.input_format
-    if model.ignored is not None or config.score.slice_median > 1:
+    if model.ignored is not None or config.score.slice_median > 1 or config.score.sigma:
         raise UserError(
-            "score.ignore_mask and score.slice_median cannot be exported: "
-            "add --set score.ignore_mask=none --set score.slice_median=1"
+            "score.ignore_mask, score.slice_median and score.sigma work on the host and cannot be "
+            "exported: use --set to make them none, 1 and 0"
         )
     if path.exists() and (path.is_dir() or not _is_artefact(path.read_bytes())):
         raise UserError(f"{path} exists and is not an export: choose another --out")
@@ -41,7 +41,7 @@ def export(model: Model, out: files.PathLike) -> str:
     write_atomically(path, bytes(exported.serialize()))
     return (
         f"{path}\ninput: float32 ({shape}), black at {low:g} and white at {high:g}\n"
-        f"output: float32 maps (batch, {sides}); an image's score is its map's maximum\n"
+        f"output: float32 maps (batch, {sides})\n"
         f"pixel threshold {thresholds.pixel!r}, verdict threshold {thresholds.verdict!r}"
     )
 

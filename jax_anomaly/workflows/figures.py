@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_anomaly.data.samples import GOOD
 from jax_anomaly.metrics import Curve, overlap
+from jax_anomaly.workflows.scoring import Scored
 
 
 class Row(NamedTuple):
@@ -26,9 +27,12 @@ class Row(NamedTuple):
         return overlap(*self.pixels or (0, 0, 0))
 
 
-def count_pixels(mask: np.ndarray, truth: np.ndarray) -> tuple[int, int, int]:
-    hits = int(np.count_nonzero(mask & truth))
-    return hits, int(np.count_nonzero(mask)) - hits, int(np.count_nonzero(truth)) - hits
+def row_of(scored: Scored, anomalous: bool, mask: np.ndarray, truth: np.ndarray | None) -> Row:
+    pixels = None
+    if truth is not None:
+        hits, marked, true = (int(np.count_nonzero(a)) for a in (mask & truth, mask, truth))
+        pixels = (hits, marked - hits, true - hits)
+    return Row(scored.sample.name, scored.sample.kind, scored.score, anomalous, pixels)
 
 
 def image_curve(rows: Sequence[Row]) -> Curve:

@@ -63,12 +63,20 @@ def steps_fn(config: ConfigDict, devices: DataParallel) -> Any:
 
 
 def fit(
-    run: Run, config: ConfigDict, devices: DataParallel, batch_fn: BatchFn, validation: list[Array]
+    run: Run,
+    config: ConfigDict,
+    devices: DataParallel,
+    batch_fn: BatchFn,
+    validation: list[Array],
+    extras: dict[str, np.ndarray],
 ) -> None:
-    """Train from the run's last checkpoint, or from nothing, up to `train.steps`."""
+    """Train from the run's last checkpoint, or from nothing, up to `train.steps`.
+
+    `extras` are further arguments of the method's `init`.
+    """
     settings, saved = config.train, checkpoints.listed(run)
     start = saved[-1].step if saved else 0
-    state = _initial_state(run, config, devices, devices.batch(batch_fn(0)), start)
+    state = _initial_state(run, config, devices, devices.batch(batch_fn(0)), extras, start)
     steps, review = steps_fn(config, devices), _review_fn(config, devices, validation)
 
     def stacked(span: range) -> tuple[range, np.ndarray]:
@@ -132,15 +140,22 @@ def _merge(a: Averages, b: Averages) -> Averages:
 
 
 def _initial_state(
-    run: Run, config: ConfigDict, devices: DataParallel, images: Array, step: int
+    run: Run,
+    config: ConfigDict,
+    devices: DataParallel,
+    images: Array,
+    extras: dict[str, np.ndarray],
+    step: int,
 ) -> State:
-    def init(images: Array) -> State:
-        return methods.get(config.method).init(keys.of(config, "init"), config, images)
+    def init(images: Array, extras: dict[str, Array]) -> State:
+        return methods.get(config.method).init(keys.of(config, "init"), config, images, **extras)
 
     if step:
         progress.note(f"resuming from step {step}")
-        return devices.replicate(checkpoints.load_state(run, step, jax.eval_shape(init, images)))
-    state = jax.jit(init, out_shardings=devices.replicated)(images)
+        return devices.replicate(
+            checkpoints.load_state(run, step, jax.eval_shape(init, images, {}))
+        )
+    state = jax.jit(init, out_shardings=devices.replicated)(images, devices.replicate(extras))
     overview = clu.parameter_overview.get_parameter_overview(state.weights, include_stats=False)
     run.write_bytes("parameters.txt", overview.encode() + b"\n")
     count = clu.parameter_overview.count_parameters(state.weights)

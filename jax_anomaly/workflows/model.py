@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -13,10 +15,10 @@ from jax_anomaly import hosts, methods
 from jax_anomaly.data import files, samples
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods.record import Diffusion, Weights
-from jax_anomaly.workflows import checkpoints, normals, pictures, progress, settings
+from jax_anomaly.workflows import checkpoints, memo, normals, pictures, progress, settings
 from jax_anomaly.workflows.run import Run, digest
 from jax_anomaly.workflows.scoring import OnError, Scored, Scorer
-from jax_anomaly.workflows.thresholds import Thresholds
+from jax_anomaly.workflows.thresholds import Normals, Thresholds
 
 OFFICIAL = "threshold.json"
 
@@ -73,9 +75,9 @@ class Model:
         return Predictions(map(self._prediction, self.score(samples.from_inputs(images))))
 
     def score(
-        self, inputs: Sequence[samples.Sample], on_error: OnError | None = None
+        self, inputs: Sequence[samples.Sample], on_error: OnError | None = None, keep: bool = False
     ) -> Iterator[Scored]:
-        """Stream the maps of samples that the thresholds can judge."""
+        """Stream the maps of samples that the thresholds can judge, and `keep` them for sweeps."""
         thresholds, fitting = self.thresholds, []
         for sample in inputs:
             try:
@@ -85,14 +87,17 @@ class Model:
                 if on_error is None:
                     raise
                 on_error(sample, error)
-        return progress.counted(self.scorer(fitting, on_error), "scoring", len(fitting))
+        scorer = self.remembering if keep else self.scorer
+        return progress.counted(scorer(fitting, on_error), "scoring", len(fitting))
 
     def decide(self, scored: Scored) -> tuple[bool, np.ndarray]:
         return self.thresholds.decide(scored, self.config.mask)
 
-    def panel(self, scored: Scored, mask: np.ndarray, truth: np.ndarray | None) -> np.ndarray:
+    def panel(
+        self, scored: Scored, mask: np.ndarray, truth: np.ndarray | None, debug: bool = False
+    ) -> np.ndarray:
         limits = self.thresholds.colour_range()
-        return pictures.panel(scored, self.input_format, limits, mask, truth)
+        return pictures.panel(scored, self.input_format, limits, mask, truth, debug)
 
     @cached_property
     def params(self) -> Weights:
@@ -104,6 +109,14 @@ class Model:
             return Scorer(self.config, self.params, self.input_format)
         typical = self.run.read_arrays("data.npz")["mean"]
         return Scorer(self.config, self.params, self.input_format, (self.ignored, typical))
+
+    @cached_property
+    def remembering(self) -> Scorer:
+        """A scorer that keeps its maps in the run folder, if that is on this machine alone."""
+        if files.is_remote(self.run.path) or jax.process_count() > 1:
+            return self.scorer
+        owner = self._digest("threshold.", "score.sigma", "score.slice_median")
+        return replace(self.scorer, memo=memo.MapMemo(Path(self.run.path, memo.FILE), owner))
 
     @cached_property
     def thresholds(self) -> Thresholds:
@@ -123,8 +136,8 @@ class Model:
 
     def fit_thresholds(self, normal: Sequence[samples.Sample]) -> Thresholds:
         own = hosts.share(normal)
-        scored = progress.counted(self.scorer(own), "calibrating", len(own))
-        thresholds = Thresholds.fit(scored, self.config.threshold)
+        scored = progress.counted(self.remembering(own), "calibrating", len(own))
+        thresholds = Normals.of(scored).thresholds(self.config.threshold)
         if thresholds.false_alarm_rate != (wanted := self.config.threshold.false_alarm_rate):
             progress.note(
                 f"note: {len(normal)} normal {thresholds.unit}(s) support a false-alarm rate of "
@@ -136,8 +149,11 @@ class Model:
     @property
     def fingerprint(self) -> str:
         """Of everything that the thresholds depend on, but for the images."""
+        return self._digest()
+
+    def _digest(self, *also_idle: str) -> str:
         chosen = settings.scoring_part(self.config)
-        idle = ("mask.", "score.batch_size", "score.checkpoint")
+        idle = ("mask.", "score.batch_size", "score.checkpoint", *also_idle)
         return digest(
             [self.checkpoint.id, {k: v for k, v in chosen.items() if not k.startswith(idle)}]
         )

@@ -41,8 +41,12 @@ def panel(
     limits: tuple[float, float],
     mask: np.ndarray,
     truth: np.ndarray | None = None,
+    debug: bool = False,
 ) -> np.ndarray:
-    """Input, reconstruction, heat map, mask and overlay. A volume shows its peak's slice."""
+    """Input, reconstruction, heat map, mask and overlay. A volume shows its peak's slice.
+
+    With `debug`, also the map before smoothing, and the truth.
+    """
     _, height, width = scored.scan.shape
     zoom = np.clip(max(height, width), _SMALLEST, _LARGEST) / max(height, width)
     shape = (max(round(height * zoom), 1), max(round(width * zoom), 1))
@@ -52,15 +56,18 @@ def panel(
     if input_format.tile:
         rebuilt = input_format.to_input_size(rebuilt, scored.scan.shape)
     marked = _keep_peaks(mask[z], shape) > 0.5
+    true = np.zeros_like(marked) if truth is None else _keep_peaks(truth[z], shape) > 0.5
     overlay = image.copy()
-    if truth is not None:
-        overlay[_outline(_keep_peaks(truth[z], shape) > 0.5)] = TRUE
-    overlay[_outline(marked)] = PREDICTED
+    overlay[_outline(true)], overlay[_outline(marked)] = TRUE, PREDICTED
+    maps = (
+        {"raw map": scored.raw, "smoothed map": scored.map} if debug else {"heat map": scored.map}
+    )
+    masks = {"prediction": marked, "truth": true} if debug else {"mask": marked}
     cells = {
         "input" + (f", slice {z}" if scored.scan.geometry else ""): image,
         "reconstruction": colour(views.resize_all(rebuilt, shape)[0]),
-        "heat map": heat(_keep_peaks(scored.map[z], shape), limits),
-        "mask": colour(marked[..., None] * np.float32(2) - 1),
+        **{name: heat(_keep_peaks(values[z], shape), limits) for name, values in maps.items()},
+        **{name: colour(on[..., None] * np.float32(2) - 1) for name, on in masks.items()},
         "overlay": overlay,
     }
     return row(cells)

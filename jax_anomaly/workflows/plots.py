@@ -9,11 +9,12 @@ from matplotlib.figure import Figure
 
 from jax_anomaly.metrics import Curve
 
+ANALYSIS = "analysis with test labels: the run is unchanged"
 NORMAL, ANOMALOUS = "#2f6fb3", "#d9541e"
 
 
 def chart(x_label: str, y_label: str, size: tuple[float, float] = (3.9, 3.3)) -> Any:
-    axes = Figure(figsize=size).add_axes((0.16, 0.15, 0.8, 0.81))
+    axes = Figure(figsize=size, layout="constrained").add_subplot()
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -76,7 +77,22 @@ def lines(
     axes.set(ylim=(0, 1.03), xscale="log")
     axes.set_xticks(x, [f"{value:g}" for value in x])
     axes.minorticks_off()
-    axes.set_title("Analysis with test labels: no threshold was changed", fontsize=9, y=0.97)
+    axes.set_title(ANALYSIS, fontsize=9)
+    return render(axes, "png")
+
+
+def dots(
+    y_label: str, x_label: str, labels: Sequence[Any], series: Mapping[str, np.ndarray]
+) -> bytes:
+    """A PNG with a row for each label, and a dot in it for each series."""
+    axes = chart(x_label, y_label, (8, 1.6 + 0.3 * len(labels)))
+    for name, values in series.items():
+        style = {"color": "black", "linewidth": 2.5} if name == "overall" else {"linewidth": 0.8}
+        axes.plot(
+            values, list(map(str, labels)), "o-", label=" " + name.replace("$", r"\$"), **style
+        )
+    axes.invert_yaxis()
+    axes.set_title(ANALYSIS, fontsize=9)
     return render(axes, "png")
 
 

@@ -31,6 +31,10 @@ class Run:
     @classmethod
     def open(cls, workdir: files.PathLike) -> "Run":
         run = cls(files.absolute(workdir))
+        if inner := list(runs_in(workdir).values()):
+            if len(inner) > 1:
+                raise UserError(f"{run.path} holds several runs: name one, such as {inner[0].path}")
+            (run,) = inner
         if not run.exists():
             raise UserError(f"{run.path} is not a run folder: make one with `jax-anomaly train`")
         if (version := run.read(files.RUN_FILE).get("format_version")) != FORMAT_VERSION:
@@ -45,7 +49,11 @@ class Run:
             return cls.open(workdir)
         if run.path.exists() and not run.path.is_dir():
             raise UserError(f"{run.path} is a file: give a folder as --workdir")
-        if any((run.path / name).exists() for name in _OURS) or files.find_images(run.path):
+        if (
+            any((run.path / name).exists() for name in _OURS)
+            or files.find_images(run.path)
+            or runs_in(workdir)
+        ):
             raise UserError(f"{run.path} holds other files: give a new folder as --workdir")
         return run
 
@@ -114,6 +122,13 @@ class Run:
 
     def damaged(self, name: str, error: Exception) -> UserError:
         return UserError(f"{self.path / name} is damaged ({reason(error)}): restore or remove it")
+
+
+def runs_in(workdir: files.PathLike) -> dict[str, Run]:
+    """The runs directly inside a folder that is not itself one, as `--category` makes them."""
+    folder = files.absolute(workdir)
+    inner = [] if Run(folder).exists() else map(Run, files.subfolders(folder))
+    return {run.path.name: run for run in inner if run.exists()}
 
 
 def digest(value: Any) -> str:

@@ -20,6 +20,7 @@ from jax_anomaly.data.samples import Sample
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods.record import Scores, Weights
 from jax_anomaly.workflows import keys, settings, sharding
+from jax_anomaly.workflows.memo import MapMemo
 
 OnError = Callable[[Sample, UserError], None]
 
@@ -29,17 +30,29 @@ _GROUP_BATCHES = 8
 
 @dataclass
 class Scored:
-    """`map` has the scan's shape, (slices, h, w); `reconstruction` the network's resolution."""
+    """`raw` has the scan's shape, (slices, h, w); `reconstruction` the network's resolution."""
 
     sample: Sample
     scan: Scan
-    map: np.ndarray
+    raw: np.ndarray
     reconstruction: np.ndarray
     counted: np.ndarray | None  # false where the ignore mask is set
+    sigma: float
+    evidence: float | None  # the score, if the method has one of its own
+
+    @cached_property
+    def map(self) -> np.ndarray:
+        """The anomaly map: `raw` after Gaussian smoothing."""
+        if not self.sigma:
+            return self.raw
+        from scipy import ndimage
+
+        smooth = ndimage.gaussian_filter(self.raw, self.sigma, mode="nearest", axes=(1, 2))
+        return smooth if self.counted is None else np.where(self.counted, smooth, self.raw)
 
     @cached_property
     def score(self) -> float:
-        return float(self.map.max())
+        return float(self.map.max()) if self.evidence is None else self.evidence
 
 
 @dataclass
@@ -56,12 +69,18 @@ class _Job:
 
 @dataclass(frozen=True)
 class Scorer:
-    """`ignore` is a mask of what to leave out, and a typical image to show the network there."""
+    """`ignore` is a mask of what to leave out, and a typical image to show the network there.
+
+    Maps go into `memo`, if there is one. With `recall` they come from it where they can, and then
+    have an empty reconstruction.
+    """
 
     config: ConfigDict
     weights: Weights
     input_format: views.InputFormat
     ignore: tuple[np.ndarray, np.ndarray] | None = None
+    memo: MapMemo | None = None
+    recall: bool = False
 
     def __call__(
         self, samples: Iterable[Sample], on_error: OnError | None = None
@@ -106,7 +125,7 @@ class Scorer:
     def squares(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The maps and reconstructions of images that are already network input."""
         results = sharding.each_image(*self._program, images, self.config.score.batch_size)
-        maps, reconstructions = zip(*results, strict=True)
+        maps, reconstructions, _ = zip(*results, strict=True)
         return np.stack(maps), np.stack(reconstructions)
 
     @cached_property
@@ -114,7 +133,11 @@ class Scorer:
         """The compiled function, shared between equal configs, and its arguments."""
         flat = settings.flatten(self.config)
         traced = {k: flat.pop(k) for k in methods.get(self.config.method).traced if flat[k]}
-        fixed = {k: v for k, v in flat.items() if not k.startswith(("threshold.", "mask."))}
+        fixed = {
+            k: v
+            for k, v in flat.items()
+            if not k.startswith(("threshold.", "mask.", "score.sigma"))
+        }
         numbers = jax.tree.map(np.asarray, traced)
         return _compile(json.dumps(fixed)), sharding.on_local_devices((self.weights, numbers))
 
@@ -130,30 +153,63 @@ class Scorer:
         return _Job(sample, scan, images, ignored)
 
     def _finish(self, group: deque[_Job]) -> Iterator[Scored]:
-        size = self.input_format.size
-        squares = deque(j.images[w] for j in group for w in views.windows(j.images.shape, size))
+        size, memo = self.input_format.size, self.memo
+        known = deque(memo.recall(job.images) if memo and self.recall else None for job in group)
+        squares = deque(
+            job.images[window]
+            for job, layers in zip(group, known, strict=True)
+            for window in (views.windows(job.images.shape, size) if layers is None else ())
+        )
         taken = (squares.popleft() for _ in range(len(squares)))
-        results = sharding.each_image(*self._program, taken, self.config.score.batch_size)
+        program = self._program if squares else (None, None)
+        results = sharding.each_image(*program, taken, self.config.score.batch_size)
+        fresh: list[tuple[bytes, np.ndarray]] = []
+
+        def assemble(job: _Job, layers: np.ndarray | None) -> Scored:
+            if layers is not None:
+                return self._scored(job, layers, np.empty(0))
+            layers, reconstruction = _blend(job.images.shape, size, results)
+            if memo and layers.nbytes < _GROUP_BYTES:
+                fresh.append((memo.key(job.images), layers.copy()))
+            return self._scored(job, layers, reconstruction)
+
         while group:
-            yield self._assemble(group.popleft(), results)
+            yield assemble(group.popleft(), known.popleft())
+        if memo and fresh:
+            memo.keep(fresh)
 
-    def _assemble(self, job: _Job, results: Iterator[Scores]) -> Scored:
-        size, shape = self.input_format.size, job.images.shape
-        maps, reconstruction = views.Mosaic(shape[:3], size), views.Mosaic(shape, size)
-        for window in views.windows(shape, size):
-            result = next(results)
-            maps.add(window, np.asarray(result.maps))
-            reconstruction.add(window, np.asarray(result.reconstructions))
-        values = maps.values
-        if job.scan.geometry and (width := self.config.score.slice_median) > 1:
-            from scipy import ndimage
+    def _scored(self, job: _Job, layers: np.ndarray, reconstruction: np.ndarray) -> Scored:
+        def at_input_size(values: np.ndarray) -> np.ndarray:
+            if job.scan.geometry and (width := self.config.score.slice_median) > 1:
+                from scipy import ndimage
 
-            values = ndimage.median_filter(values, (width, 1, 1), mode="nearest")
-        values = self.input_format.to_input_size(values, job.scan.shape)
-        if job.ignored is None:
-            return Scored(job.sample, job.scan, values, reconstruction.values, None)
-        values[job.ignored] = min(values.min(), 0)
-        return Scored(job.sample, job.scan, values, reconstruction.values, ~job.ignored)
+                values = ndimage.median_filter(values, (width, 1, 1), mode="nearest")
+            values = self.input_format.to_input_size(values, job.scan.shape)
+            if job.ignored is not None:
+                values[job.ignored] = min(values.min(), 0)
+            return values
+
+        raw, *evidence = map(at_input_size, layers)
+        counted = None if job.ignored is None else ~job.ignored
+        own = float(evidence[0].max()) if evidence else None
+        return Scored(
+            job.sample, job.scan, raw, reconstruction, counted, self.config.score.sigma, own
+        )
+
+
+def _blend(
+    shape: tuple[int, ...], size: int, results: Iterator[Any]
+) -> tuple[np.ndarray, np.ndarray]:
+    """One scan's squares as its layers (the map, then any evidence) and its reconstruction."""
+    layers, reconstruction = None, views.Mosaic(shape, size)
+    for window in views.windows(shape, size):
+        maps, rebuilt, evidence = next(results)
+        values = maps[..., None] if evidence is None else np.dstack([maps, evidence])
+        layers = layers or views.Mosaic((*shape[:3], values.shape[-1]), size)
+        layers.add(window, values)
+        reconstruction.add(window, rebuilt)
+    assert layers
+    return np.moveaxis(layers.values, -1, 0), reconstruction.values
 
 
 @lru_cache(maxsize=16)

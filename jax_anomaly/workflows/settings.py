@@ -31,12 +31,15 @@ _SHARED = {
     "train.checkpoint_every": 1000,
     "score.batch_size": 8,
     "score.checkpoint": "best",
+    "score.sigma": 0.0,
     "score.slice_median": 1,
     "score.ignore_mask": None,
     "threshold.percentile": 99.5,
     "threshold.false_alarm_rate": 0.05,
     "threshold.value": None,
     "mask.follow_verdict": True,
+    "mask.closing": 0,
+    "mask.min_area": 0,
 }
 _RULES = {
     "seed": rules.whole(0, 2**31 - 1),
@@ -47,6 +50,8 @@ _RULES = {
     "score.checkpoint": rules.one_of("best", "last"),
     "score.slice_median": rules.one_of(1, 3, 5, 7, 9),
     "score.ignore_mask": rules.optional(rules.TEXT),
+    "mask.closing": rules.whole(0, 100),
+    "mask.min_area": rules.whole(0),
     "threshold.percentile": rules.between(0, 100),
     "threshold.false_alarm_rate": rules.between(0, 1),
     "threshold.value": rules.optional(rules.NUMBER),
@@ -85,11 +90,21 @@ def choose(
     preset: str | None,
     config: str | os.PathLike[str] | Overrides,
     overrides: Overrides,
+    category: str | None = None,
 ) -> ConfigDict:
-    """The settings for a command's --method, --preset, --config and --set."""
+    """The settings for a command's --method, --preset, --config and --set.
+
+    Keys under `categories.NAME.` apply only to data in a folder of that name.
+    """
+
+    def for_category(layer: Overrides) -> Flat:
+        flat, own = flatten(layer), f"categories.{category}."
+        general = {key: value for key, value in flat.items() if not key.startswith("categories.")}
+        return general | {k.removeprefix(own): v for k, v in flat.items() if k.startswith(own)}
+
     named = {key: value for key, value in (("method", method), ("preset", preset)) if value}
     stated = from_file(config) if isinstance(config, str | os.PathLike) else config
-    return resolve(stated, named, overrides)
+    return resolve(for_category(stated), named, for_category(overrides))
 
 
 def input_shape(config: ConfigDict) -> tuple[int, int | None, bool]:

@@ -15,7 +15,7 @@ from jax_anomaly.data import files, layouts, samples
 from jax_anomaly.data.outputs import png_bytes, results_folder
 from jax_anomaly.data.views import InputFormat
 from jax_anomaly.errors import UserError
-from jax_anomaly.workflows import keys, pictures, progress, settings
+from jax_anomaly.workflows import keys, pictures, progress, settings, training
 from jax_anomaly.workflows.model import Model
 
 _PREVIEWED = 8
@@ -30,7 +30,9 @@ def preview(data: files.PathLike, out: files.PathLike, config: ConfigDict) -> ep
     chosen = np.random.default_rng(config.seed).permutation(len(dataset.train))[:_PREVIEWED]
     images = jnp.stack([input_format.centre(dataset.train[index]) for index in chosen])
     method = methods.get(config.method)
-    rows = method.preview(keys.of(config, "show"), config, images) if method.preview else {}
+    extras = training.textures_for(config, dataset.location, input_format.channels)
+    key = keys.of(config, "show")
+    rows = method.preview(key, config, images, **extras) if method.preview else {}
     with results_folder(out, ["preview.png"]) as folder:
         (folder / "preview.png").write_bytes(png_bytes(pictures.grid({"input": images} | rows)))
     return files.absolute(out) / "preview.png"

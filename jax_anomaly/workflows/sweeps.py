@@ -1,4 +1,4 @@
-"""`sweep`: the test figures against one setting. Analysis only: the run stays as it is."""
+"""`sweep depth` and `sweep period`: the test figures against one setting. Analysis only."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -112,7 +112,7 @@ def _write(
 ) -> None:
     columns = [setting, *_FIGURES, *(f"removed_{d:g}px" for d in diameters), "note"]
     rows = zip(values, figures, removed, strict=True)
-    table = [[value, *a, *b, "analysis with test labels"] for value, a, b in rows]
+    table = [[value, *a, *b, plots.ANALYSIS] for value, a, b in rows]
     (folder / "sweep.csv").write_bytes(csv_bytes(columns, table))
     series = dict(zip(_FIGURES, zip(*figures, strict=True), strict=True))
     (folder / "figures.png").write_bytes(plots.lines(setting, "", values, series))

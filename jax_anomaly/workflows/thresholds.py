@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jax_anomaly import hosts
 from jax_anomaly.errors import UserError
-from jax_anomaly.metrics.curves import conformal_threshold
+from jax_anomaly.metrics.curves import Curve, conformal_threshold
 from jax_anomaly.workflows.scoring import Scored
 
 
@@ -33,26 +33,6 @@ class Thresholds:
     calibrated_on: int = 0
     unit: str | None = None
 
-    @classmethod
-    def fit(cls, normal: Iterable[Scored], settings: ConfigDict) -> "Thresholds":
-        """`normal` is this host's share."""
-        from jax_anomaly.workflows.tally import PixelTally, merged
-
-        def measure() -> tuple[Any, list[tuple[float, bool]]]:
-            tally, peaks = PixelTally(), []
-            for scored in normal:
-                tally.add(scored.map, None, scored.counted)
-                peaks.append((scored.score, scored.sample.is_volume))
-                del scored
-            return tally.total(), peaks
-
-        counts, peaks = zip(*hosts.each(measure), strict=True)
-        scores, volumes = zip(*itertools.chain(*peaks), strict=True)
-        curve, unit = merged(counts).curve(), _unit(volumes[0])
-        image, rate = conformal_threshold(scores, settings.false_alarm_rate)
-        pixel = curve.percentile(settings.percentile)
-        return cls(pixel, image, curve.percentile(50), rate, len(scores), unit)
-
     @property
     def verdict(self) -> float:
         return self.pixel if self.image is None else self.image
@@ -72,16 +52,63 @@ class Thresholds:
 
     def decide(self, scored: Scored, settings: ConfigDict) -> tuple[bool, np.ndarray]:
         """The verdict and the (slices, h, w) mask."""
-        mask = scored.map > self.pixel
+        mask = tidy(scored.map > self.pixel, settings.closing, settings.min_area)
         anomalous = scored.score > self.verdict
         if self.image is not None and settings.follow_verdict:
             if not anomalous:
                 mask[:] = False
             elif not mask.any():
-                mask = scored.map >= (self.typical + scored.score) / 2
+                peak = scored.map.max()
+                mask = scored.map >= min((self.typical + peak) / 2, peak)
         if scored.counted is not None:
             mask &= scored.counted
         return anomalous if self.image is not None else bool(mask.any()), mask
+
+
+@dataclass(frozen=True)
+class Normals:
+    """The pixel scores and the peaks of the normal scans."""
+
+    pixels: Curve
+    scores: tuple[float, ...]
+    unit: str
+
+    @classmethod
+    def of(cls, own_share: Iterable[Scored]) -> "Normals":
+        from jax_anomaly.workflows.tally import PixelTally, merged
+
+        def measure() -> tuple[Any, list[tuple[float, bool]]]:
+            tally, peaks = PixelTally(), []
+            for scored in own_share:
+                tally.add(scored.map, None, scored.counted)
+                peaks.append((scored.score, scored.sample.is_volume))
+                del scored
+            return tally.total(), peaks
+
+        counts, peaks = zip(*hosts.each(measure), strict=True)
+        scores, volumes = zip(*itertools.chain(*peaks), strict=True)
+        return cls(merged(counts).curve(), scores, _unit(volumes[0]))
+
+    def thresholds(self, settings: ConfigDict) -> Thresholds:
+        image, rate = conformal_threshold(self.scores, settings.false_alarm_rate)
+        pixel, typical = (self.pixels.percentile(p) for p in (settings.percentile, 50))
+        return Thresholds(pixel, image, typical, rate, len(self.scores), self.unit)
+
+
+def tidy(mask: np.ndarray, closing: int, min_area: int) -> np.ndarray:
+    """Close gaps of up to 2 x `closing` pixels in each slice, then drop the small regions."""
+    if not (closing or min_area) or not mask.any():
+        return mask
+    from scipy import ndimage
+
+    from jax_anomaly.metrics.pixels import region_areas
+
+    if closing:
+        # With a margin, a region keeps its pixels at the border and does not grow towards it.
+        margin, size = [(0, 0), (closing,) * 2, (closing,) * 2], (1, *(2 * closing + 1,) * 2)
+        grown = ndimage.maximum_filter(np.pad(mask, margin), size)
+        mask = ndimage.minimum_filter(grown, size)[:, closing:-closing, closing:-closing]
+    return region_areas(mask) >= min_area if min_area else mask.copy()
 
 
 def _unit(is_volume: bool) -> str:

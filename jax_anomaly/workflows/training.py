@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jax_anomaly import hosts
-from jax_anomaly.data import audit, batches, files, layouts
+from jax_anomaly.data import audit, batches, files, layouts, textures
 from jax_anomaly.data.outputs import exclusive
 from jax_anomaly.data.views import InputFormat
 from jax_anomaly.errors import UserError
@@ -41,7 +41,7 @@ def train(
         config: a file with `get_config()`, or the settings themselves.
         overrides: settings by dotted key, which win over `config`.
     """
-    resolved = settings.choose(method, preset, config, overrides)
+    resolved = settings.choose(method, preset, config, overrides, layouts.name_of(data))
     dataset = layouts.open_dataset(data, resolved.data.normal_label)
     split = dataset.with_validation(resolved.seed, resolved.data.validation_fraction)
     audit.require_one_kind([*split.train, *split.val])
@@ -72,7 +72,7 @@ def train(
             run.start(resolved, input_format, data=dataset.location, names=split.signature())
             run.keep_ignore_mask(resolved, ignored)
             if not saved or saved[-1].step < resolved.train.steps:
-                _fit(run, resolved, devices, store, trained_on, len(split.val))
+                _fit(run, resolved, devices, store, trained_on, len(split.val), split.location)
         hosts.gather(None)  # the leader's files are there before anyone reads them
         return calibration.after_training(run, split)
 
@@ -91,6 +91,15 @@ def branch(model: Model, workdir: files.PathLike, changes: settings.Flat, steps:
     copy.keep_ignore_mask(config, model.ignored)
     checkpoints.copy(source, copy, last)
     return train(facts["data"], workdir, config=config)
+
+
+def textures_for(config: ConfigDict, location: str | None, channels: int) -> dict[str, np.ndarray]:
+    """The extra argument of a method that paints with textures, if there are any."""
+    if "textures" not in config.train:
+        return {}
+    found = textures.load(config.train.textures, location, config.data.size, channels)
+    progress.note("textures: " + ("generated" if found is None else f"{len(found)} photographs"))
+    return {} if found is None else {"textures": found}
 
 
 def _fill(store: batches.Store, split: layouts.Dataset, size: int, slots: range) -> np.ndarray:
@@ -114,6 +123,7 @@ def _fit(
     store: batches.Store,
     trained_on: np.ndarray,
     held_out: int,
+    location: str | None,
 ) -> None:
     size, slots = config.train.batch_size, devices.slots
 
@@ -126,7 +136,11 @@ def _fit(
     mean = np.mean(hosts.gather(np.mean([images.mean(0) for images in validation], 0)), 0)
     run.write_arrays("data.npz", train=trained_on, mean=mean)
     batch_fn = partial(batch, 0, len(trained_on))
-    loop.fit(run, config, devices, batch_fn, [devices.batch(images) for images in validation])
+    extras = {}
+    if not checkpoints.listed(run):
+        find = partial(textures_for, config, location, validation[0].shape[-1])
+        extras = hosts.leader(find)
+    loop.fit(run, config, devices, batch_fn, [devices.batch(x) for x in validation], extras)
 
 
 def _refuse_changes(run: Run, config: ConfigDict, step: int) -> None:

@@ -15,7 +15,7 @@ def test_blending_tiles_gives_back_the_image(seed):
 
 
 def test_tiles_that_disagree_leave_no_seam():
-    mosaic = views.Mosaic((1, 64, 500), 64)
+    mosaic = views.Mosaic((1, 64, 500, 1), 64)
     for index, window in enumerate(views.windows((1, 64, 500), 64)):
-        mosaic.add(window, np.full((64, 64), index % 2, np.float32))
-    assert np.abs(np.diff(mosaic.values)).max() < 0.06
+        mosaic.add(window, np.full((64, 64, 1), index % 2, np.float32))
+    assert np.abs(np.diff(mosaic.values, axis=2)).max() < 0.06

@@ -24,6 +24,7 @@ def test_the_paper_preset_is_the_published_recipe():
     assert parts.noise_fn.keywords == {"octaves": 6, "persistence": 0.8, "period": 64}
     train = config.train
     assert (train.learning_rate, train.ema, train.batch_size) == (1e-4, 0.9999, 1)
+    assert config.diffusion.loss == "l2"
     assert (config.threshold.value, config.score.median) == (0.5, 1)
 
 

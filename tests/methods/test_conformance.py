@@ -19,9 +19,8 @@ def test_defaults_obey_their_own_rules(name, preset):
     assert settings.resolve(config).to_dict() == config.to_dict()
 
 
-def test_it_learns_and_scores_each_image_on_its_own(name, tiny):
-    known = settings.flatten(settings.resolve({"method": name}))
-    config = settings.resolve({"method": name}, {k: v for k, v in tiny.items() if k in known})
+def test_it_learns_and_scores_each_image_on_its_own(name, tiny, tiny_draem):
+    config = settings.resolve({"anoddpm": tiny, "draem": tiny_draem}[name])
     method, size = methods.get(name), config.data.size
     init, step, validate, score = (
         jax.jit(partial(lambda fn, key, *args: fn(key, config, *args), fn))

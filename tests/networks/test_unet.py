@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_anomaly.networks.unet import GroupNorm, UNet
+from jax_anomaly.networks.layers import GroupNorm
+from jax_anomaly.networks.unet import UNet
 
 KEY = jax.random.key(0)
 

@@ -91,7 +91,8 @@ def test_unequal_shares_give_the_same_counts(pod, run, data, tmp_path):
     alone = ja.evaluate(run, data, overrides=changes)
     together = json.loads((tmp_path / "pod/summary.json").read_text())
     assert together["normal_images"] == 8
-    for key in ("pixel_ap", "aupro", "all_images_global_f1", "image_auroc", "thresholds"):
+    assert together["thresholds"] == alone["thresholds"]
+    for key in ("pixel_ap", "aupro", "all_images_global_f1", "image_auroc"):
         assert together[key] == pytest.approx(alone[key], rel=1e-5)
     tables = [
         (f / "per_image.csv").read_text().split() for f in (tmp_path / "pod", run / "evaluation")

@@ -1,0 +1,31 @@
+"""Photographs of textures, for methods that paint synthetic defects."""
+
+import numpy as np
+
+from jax_anomaly.data import files, samples
+from jax_anomaly.data.prefetch import ahead
+from jax_anomaly.data.views import InputFormat
+from jax_anomaly.errors import UserError
+
+_MOST = 128
+
+
+def load(setting: str, data: str | None, size: int, channels: int) -> np.ndarray | None:
+    """Up to 128 textures as network input, or `None` if they are to be generated.
+
+    `setting` is a folder, `generated`, or `auto`: `dtd/images` beside the data, if it is there.
+    """
+    if setting == "generated" or (setting == "auto" and (data is None or data.startswith("tfds:"))):
+        return None
+    folder = (
+        files.absolute(data).parent / "dtd/images"
+        if data and setting == "auto"
+        else files.absolute(setting)
+    )
+    if not folder.is_dir():
+        if setting == "auto":
+            return None
+        raise UserError(f"train.textures={setting} is not a folder: give one, auto or generated")
+    found = samples.from_inputs(folder)
+    chosen = found[:: 1 + (len(found) - 1) // _MOST]
+    return np.stack(list(ahead(InputFormat.fit(chosen, size, channels).centre, chosen)))

@@ -1,0 +1,87 @@
+"""A root of categories, with one run each in a folder of runs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jax_anomaly import hosts
+from jax_anomaly.data import files, layouts
+from jax_anomaly.data.outputs import csv_bytes, json_bytes, results_folder
+from jax_anomaly.errors import UserError
+from jax_anomaly.workflows import figures, progress, report, settings
+from jax_anomaly.workflows.evaluation import evaluate
+from jax_anomaly.workflows.model import Model
+from jax_anomaly.workflows.run import Run, runs_in
+
+
+def train_each(
+    data: files.PathLike, workdir: files.PathLike, category: str, *recipe: Any
+) -> Iterator[Model | UserError]:
+    """Train `category`, or `all`, into `workdir/NAME`. One that fails does not stop the rest.
+
+    Finished runs are left as they are, so running it again carries on after an interruption.
+    """
+    from jax_anomaly.workflows.training import train
+
+    root, parent = files.absolute(data), Run(files.absolute(workdir))
+    known = layouts.categories(root)
+    if not known or category not in (*known, "all"):
+        choices = f"choose from {', '.join(known)} or all" if known else "none has train/good"
+        raise UserError(f"{root} has no category {category}: {choices}")
+    if parent.exists():
+        raise UserError(f"{parent.path} is a single run: give a new --workdir for the categories")
+    settings.choose(*recipe)
+    for name in known if category == "all" else [category]:
+        progress.note(f"category {name}")
+        try:
+            yield train(root / name, parent.path / name, *recipe)
+        except UserError as error:
+            yield UserError(f"{name}: {error}")
+
+
+def evaluate_each(
+    workdir: files.PathLike,
+    data: files.PathLike | None,
+    out: files.PathLike | None,
+    overrides: settings.Overrides,
+    extras: tuple[int, int],
+) -> dict[str, Any]:
+    """Evaluate every run into `out/NAME`, and write their table and its means into `out`."""
+    destination = files.absolute(out or files.absolute(workdir) / "evaluation")
+    summaries = {}
+    for name, run in runs_in(workdir).items():
+        progress.note(f"category {name}")
+        own = data_of(name, data)
+        summaries[name] = evaluate(run.path, own, destination / name, overrides, *extras)
+
+    names = list(figures.summarise([], None)["unavailable"])  # with no images, that is all of them
+    summary: dict[str, Any] = {"unavailable": {}}
+    for key in names:
+        # A mean over only some categories would not be comparable with anything.
+        lacking = [name for name, one in summaries.items() if one[key] is None]
+        summary[key] = None if lacking else float(np.mean([s[key] for s in summaries.values()]))
+        if lacking:
+            summary["unavailable"][key] = f"not available for {', '.join(lacking)}"
+    summary["synthetic"] = any(one["synthetic"] for one in summaries.values())
+    summary["categories"] = summaries
+    rows = [
+        [name, *(one[key] for key in names)]
+        for name, one in [*summaries.items(), ("mean", summary)]
+    ]
+    with results_folder(destination, ["summary.json", "categories.csv", "report.html"]) as folder:
+        if hosts.is_leader():
+            (folder / "summary.json").write_bytes(json_bytes(summary))
+            (folder / "categories.csv").write_bytes(csv_bytes(["category", *names], rows))
+            page = report.render(
+                "categories.html", run=files.absolute(workdir).name, summary=summary
+            )
+            (folder / "report.html").write_bytes(page)
+    return summary
+
+
+def data_of(name: str, data: files.PathLike | None) -> files.PathLike | None:
+    """A category's part of DATA, which is a root of categories or that category itself."""
+    if data is None or files.absolute(data).name == name:
+        return data
+    return files.absolute(data) / name

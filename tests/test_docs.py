@@ -1,0 +1,28 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jax_anomaly import methods
+from jax_anomaly.workflows import settings
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_the_library_examples_run_on_four_devices(tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / "library.md").read_text(), re.DOTALL)
+    assert len(examples) == 5
+    (tmp_path / "examples.py").write_text("\n".join(examples))
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.parametrize("name", methods.REGISTRY)
+def test_every_setting_is_documented(name):
+    page = (DOCS / "settings.md").read_text()
+    assert not [
+        k for k in settings.flatten(settings.resolve({"method": name})) if f"`{k}`" not in page
+    ]
