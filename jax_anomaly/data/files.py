@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from etils import epath
 
@@ -39,7 +39,7 @@ class Blob(NamedTuple):
         return self.content
 
 
-File = epath.Path | Blob
+File: TypeAlias = epath.Path | Blob
 
 
 @contextmanager

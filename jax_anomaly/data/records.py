@@ -49,7 +49,7 @@ def read(location: str) -> dict[str, list[Sample]]:
 
 
 def write(
-    parts: dict[str, Sequence[Sample]], folder: Path, progress: Callable[[Iterator, int], Iterator]
+    parts: dict[str, list[Sample]], folder: Path, progress: Callable[[Iterator, int], Iterator]
 ) -> None:
     """Store each file's own bytes, so that nothing is lost and the same decoder reads them."""
     tfds = _tfds()
@@ -75,7 +75,8 @@ def write(
     records = progress(ahead(serialised, everything, len), len(everything))
     splits = []
     for part, samples in parts.items():
-        name, lengths, total = _SPLITS[part][0], [], 0
+        name, total = _SPLITS[part][0], 0
+        lengths: list[int] = []
         while sum(lengths) < len(samples):
             writer = ArrayRecordWriter(str(folder / str(len(lengths))), "group_size:1,uncompressed")
             count = size = 0

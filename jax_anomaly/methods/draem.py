@@ -127,11 +127,12 @@ def _losses(
     reconstructions, logits = _apply(config, params, corrupted)
     # On [0, 1] as in the paper, and plane by plane, so that rows of pixels vectorise.
     ours, clean = ((jnp.moveaxis(x, -1, 1) + 1) / 2 for x in (reconstructions, images))
-    planes = (x.reshape(-1, *x.shape[2:]) for x in (ours, clean))
-    similarity = filters.ssim(*planes, data_range=1.0).reshape(ours.shape)
+    a, b = (x.reshape(-1, *x.shape[2:]) for x in (ours, clean))
+    similarity = filters.ssim(a, b, data_range=1.0).reshape(ours.shape)
     terms = {"mse": ((ours - clean) ** 2).mean((1, 2, 3)), "ssim": 1 - similarity.mean((1, 2, 3))}
     terms |= mask_losses(logits, masks)
-    return terms | {"loss": sum(config.loss[name] * term for name, term in terms.items())}
+    total = sum(config.loss[name] * term for name, term in terms.items())
+    return terms | {"loss": jnp.asarray(total)}
 
 
 def _apply(config: ConfigDict, params: Weights, images: Array) -> tuple[Array, Array]:

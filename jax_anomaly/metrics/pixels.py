@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
-from scipy import ndimage
 
 from jax_anomaly.metrics import histogram
 from jax_anomaly.metrics.curves import Curve
@@ -133,6 +132,8 @@ class PixelMetrics(clu.metrics.Metric):
 
 def label_regions(masks: ArrayLike) -> np.ndarray:
     """Number the connected regions of each of (b, ...) masks from 1. Diagonal neighbours join."""
+    from scipy import ndimage
+
     truth = np.asarray(masks) > 0
     neighbours = np.ones((3,) * (truth.ndim - 1))
     labels = np.zeros(truth.shape, np.int32)

@@ -78,7 +78,7 @@ def _direct(x: Array, kernel: Array) -> Array:
 def _winograd(x: Array, kernel: Array) -> Array:
     b, h, w, c = x.shape
     products = _patches(x) @ (_KERNEL @ kernel.reshape(9, -1)).reshape(_PATCH**2, c, -1)
-    tiles = _OUTPUT @ products.reshape(_PATCH**2, -1)
+    tiles = jnp.dot(_OUTPUT, products.reshape(_PATCH**2, -1))
     tiles = tiles.reshape(_TILE, _TILE, b, h // _TILE, w // _TILE, -1)
     return tiles.transpose(2, 3, 0, 4, 1, 5).reshape(b, h, w, -1)
 
@@ -88,7 +88,7 @@ def _winograd_gradient(x: Array, cotangent: Array) -> Array:
     tiles = cotangent.reshape(b, h // _TILE, _TILE, w // _TILE, _TILE, features)
     products = _OUTPUT.T @ tiles.transpose(2, 4, 0, 1, 3, 5).reshape(_TILE**2, -1)
     spectrum = jnp.einsum("ntc,ntf->ncf", _patches(x), products.reshape(_PATCH**2, -1, features))
-    return (_KERNEL.T @ spectrum.reshape(_PATCH**2, -1)).reshape(3, 3, -1, features)
+    return jnp.dot(_KERNEL.T, spectrum.reshape(_PATCH**2, -1)).reshape(3, 3, -1, features)
 
 
 def _patch_gradient(x: Array, cotangent: Array) -> Array:

@@ -30,10 +30,6 @@ Averages = dict[str, clu.metrics.Average]
 BatchFn = Callable[[int], np.ndarray]  # a step -> this host's part of its batch
 
 
-class Stopped(SystemExit):
-    """A signal asked training to stop, and its state is saved."""
-
-
 def steps_fn(config: ConfigDict, devices: DataParallel) -> Any:
     """The compiled training step: `(state, batches, count) -> (state, losses)`.
 
@@ -122,7 +118,7 @@ def fit(
                 hosts.each(writer.wait)
             if stopping:
                 progress.note(f"stopped and saved at step {done}: run the command again to resume")
-                raise Stopped(130 if stopping == signal.SIGINT else 0)
+                raise KeyboardInterrupt if stopping == signal.SIGINT else SystemExit(0)
 
 
 def _spans(settings: ConfigDict, start: int) -> Iterator[range]:

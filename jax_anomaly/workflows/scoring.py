@@ -124,9 +124,11 @@ class Scorer:
 
     def squares(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The maps and reconstructions of images that are already network input."""
-        results = sharding.each_image(*self._program, images, self.config.score.batch_size)
-        maps, reconstructions, _ = zip(*results, strict=True)
+        maps, reconstructions, _ = zip(*self._results(images), strict=True)
         return np.stack(maps), np.stack(reconstructions)
+
+    def _results(self, squares: Iterable[np.ndarray]) -> Iterator[Any]:
+        return sharding.each_image(*self._program, squares, self.config.score.batch_size)
 
     @cached_property
     def _program(self) -> tuple[Any, Any]:
@@ -161,8 +163,7 @@ class Scorer:
             for window in (views.windows(job.images.shape, size) if layers is None else ())
         )
         taken = (squares.popleft() for _ in range(len(squares)))
-        program = self._program if squares else (None, None)
-        results = sharding.each_image(*program, taken, self.config.score.batch_size)
+        results = self._results(taken) if squares else iter(())
         fresh: list[tuple[bytes, np.ndarray]] = []
 
         def assemble(job: _Job, layers: np.ndarray | None) -> Scored:

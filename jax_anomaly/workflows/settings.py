@@ -76,7 +76,7 @@ def resolve(*layers: Overrides) -> ConfigDict:
         rule = known.get(key) or rules.BY_TYPE[type(values[key])]
         whole = int(value) if _is_whole(value) else value
         forms = (value, whole, (value,), (whole,))
-        accepted = [form for form in forms if rule.accepts(form)]
+        accepted: list[Any] = [form for form in forms if rule.accepts(form)]
         if not accepted:
             raise UserError(f"{key}={show(value)} is not valid: it must be {rule.wants}")
         values[key] = float(accepted[0]) if rule.is_real(accepted[0]) else accepted[0]
