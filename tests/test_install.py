@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import jax_anomaly as ja
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -42,3 +44,5 @@ def test_an_install_runs_the_demo(source, tiny_flags, tmp_path):
     output = call(site / "bin/jax-anomaly", "demo", *tiny_flags, **apart)
     assert "synthetic" in output
     assert "Synthetic data" in Path(output.splitlines()[-1]).read_text()
+    moved = (tmp_path / "runs/demo").rename(tmp_path / "moved")
+    assert ja.evaluate(moved)["anomalous_images"] == 30

@@ -75,11 +75,13 @@ def cheap_problems(dataset: Dataset) -> Iterator[str]:
         except OSError:
             return None
 
-    normal = {key(sample): sample for sample in (*dataset.train, *dataset.val) if dataset.test}
-    for sample in dataset.test:
-        twin = normal.get(found) if (found := key(sample)) else None
-        if twin and _is_copy(sample, twin):
-            yield _leak(sample.name, twin.name)
+    seen: dict[tuple[int, bytes] | None, Sample] = {}
+    for part in (dataset.train, dataset.val, dataset.test) if dataset.val or dataset.test else ():
+        keyed = {key(sample): sample for sample in part}
+        for found, sample in keyed.items():
+            if found in seen and found and _is_copy(sample, seen[found]):
+                yield _leak(sample.name, seen[found].name)
+        seen |= keyed
 
 
 def summarised(problems: Iterable[str], most: int = 3) -> list[str]:
@@ -132,7 +134,7 @@ def _examine(sample: Sample, input_format: InputFormat) -> _Finding:
         levels = np.round(input_format.scale(scan, sample.name, scan.shape[1:]) * 127.5 + 127.5)
         if levels.min() < levels.max():
             found.content = hashlib.sha256(levels.astype(np.uint8).data).digest()
-        mask = sample.read_mask(scan.shape)
+        mask = sample.read_mask(scan)
         if mask is not None and sample.kind != GOOD:
             found.coverage = float(mask.mean())
             if not mask.any():

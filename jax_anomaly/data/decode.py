@@ -57,31 +57,6 @@ def read(source: files.File | np.ndarray, name: str, labels: bool = False) -> Sc
     return scan
 
 
-def read_mask(source: files.File | np.ndarray, name: str) -> np.ndarray:
-    """Which of (slices, h, w) are marked: any label above 0, or soft values above half the top."""
-    values = read(source, name, labels=True).pixels
-    channels = [values[..., c] for c in range(values.shape[-1])]
-    level = np.maximum.reduce(channels)
-    lossy = not isinstance(source, np.ndarray) and files.suffix(source.name) in (".jpg", ".jpeg")
-    return level > (float(level.max()) / 2 if lossy or _has_soft_edges(level) else 0)
-
-
-def _has_soft_edges(level: np.ndarray) -> bool:
-    """Tell blur from labels: most faint pixels of a blurred edge lie beside a brighter one."""
-    values = np.unique(level[level > 0])
-    if len(values) < 2:
-        return False
-    if level.dtype.kind == "f" and (values != np.round(values)).any():
-        return True
-    if values[-1] < 16:  # numbered classes
-        return False
-    faint = (level > 0) & (level <= values[-1] / 2)
-    around = np.pad(level, ((0, 0), (1, 1), (1, 1)))
-    sides = (around[:, 2:, 1:-1], around[:, :-2, 1:-1], around[:, 1:-1, 2:], around[:, 1:-1, :-2])
-    climbing = np.maximum.reduce([side[faint] for side in sides]) > level[faint]
-    return bool(climbing.sum() > climbing.size / 2)
-
-
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS:,} pixels: crop, split or shrink it"
 
 
@@ -117,7 +92,8 @@ def _over_black(colour: np.ndarray, alpha: np.ndarray, labels: bool) -> np.ndarr
     """What a viewer shows: colours hidden under transparency differ from encoder to encoder."""
     opaque = alpha.max()
     if alpha.min() == opaque:
-        return colour
+        nothing_drawn = labels and not opaque and (colour == colour[0, 0]).all()
+        return 0 * colour if nothing_drawn else colour
     if labels and not (colour * (alpha > 0)).any():  # painted in black on a clear layer
         return alpha
     shown = colour * (alpha / np.float32(opaque))
@@ -162,6 +138,8 @@ def _tiff(path: files.File, labels: bool) -> np.ndarray:
             pixels = page.asarray()
         if page.axes.startswith("S"):
             pixels = np.moveaxis(pixels, 0, -1)
+        if page.extrasamples[:1] == (0,) and np.ptp(pixels[..., -1]):
+            raise UserError("has an extra band that is not transparency: save 1 or 3 bands")
         if 1 < page.bitspersample < 8:
             pixels = pixels * np.uint8(255 // (2**page.bitspersample - 1))
         return _upright(pixels, page.tags.valueof("Orientation"))

@@ -14,14 +14,15 @@ from etils import epath
 
 from jax_anomaly.errors import UserError
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
+JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
+PICTURE_SUFFIXES = (".png", *JPEG_SUFFIXES, ".bmp", ".webp", ".pgm", ".ppm")
 TIFF_SUFFIXES = (".tif", ".tiff")
 VOLUME_SUFFIXES = (".nii", ".nii.gz")
 SUFFIXES = PICTURE_SUFFIXES + TIFF_SUFFIXES + VOLUME_SUFFIXES
 
 RUN_FILE = "anomaly_run.json"  # marks a run folder
 MANIFEST = ".jax-anomaly-outputs.json"  # lists the results that were written into a folder
-_CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+_CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 
 PathLike = str | os.PathLike[str]
 
@@ -100,17 +101,24 @@ def find_images(folder: epath.Path) -> list[str]:
 
     Hidden files, run folders and our own results are left out.
     """
-    return sorted(_walk(folder, "", frozenset(), frozenset()))
+    return sorted(filter(suffix, _walk(folder, "", frozenset(), frozenset())))
 
 
-def written_files(folder: epath.Path) -> list[str]:
-    """Relative names of the results that an earlier command wrote into `folder`."""
+def find_others(folder: epath.Path) -> list[str]:
+    """The files that `find_images` passes over for their type."""
+    return sorted(name for name in _walk(folder, "", frozenset(), frozenset()) if not suffix(name))
+
+
+def written_files(folder: epath.Path) -> dict[str, list[str]]:
+    """Relative names of the results in `folder`, under the name of each command's main file."""
     manifest = folder / MANIFEST
     if not manifest.exists():
-        return []
+        return {}
     try:
-        names = json.loads(manifest.read_text())
-        return [name for name in names if not {"", ".."} & set(name.split("/"))]
+        return {
+            index: [name for name in names if not {"", ".."} & set(name.split("/"))]
+            for index, names in json.loads(manifest.read_text()).items()
+        }
     except (ValueError, TypeError, AttributeError):
         raise UserError(f"{manifest} is damaged: delete it and the results beside it") from None
 
@@ -128,11 +136,11 @@ def _walk(
     real = absolute(folder)
     if real in above:  # a link to a folder that contains it
         return
-    results |= {prefix + name for name in written_files(folder)}
+    results |= {prefix + name for names in written_files(folder).values() for name in names}
     for entry in _entries(folder):
         name = prefix + entry.name
-        if suffix(name):
+        if suffix(name) or not entry.is_dir():
             if name not in results:
                 yield name
-        elif entry.is_dir() and not (entry / RUN_FILE).exists():
+        elif not (entry / RUN_FILE).exists():
             yield from _walk(entry, name + "/", results, above | {real})

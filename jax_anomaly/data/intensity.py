@@ -1,5 +1,6 @@
 """Which stored values are black and white: fixed at training, and checked for every input."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,8 +67,12 @@ class Intensity:
         floor = self.low - (span if self.low else span / 10)
         if scale == self.full_scale:
             faint = min(faint, self.faintest / 2)
-        for factor in dict.fromkeys((self.full_scale / scale, 1.0)):
-            within = low * factor >= floor and high * factor <= self.high + span
+        # An 8-bit export of deeper data has been rescaled in some way that it does not record.
+        factors = [self.full_scale / scale, *([] if scale == 255 else [1.0])]
+        # First with all of the image in range, and then with all but what may be a strong defect.
+        bulk = np.percentile(thinned(pixels), [10, 90])
+        for (bottom, top), factor in itertools.product([(low, high), bulk], factors):
+            within = bottom * factor >= floor and top * factor <= self.high + span
             exact = self.full_scale == 255 and _is_8_bit(pixels, 255 / factor)
             if exact or (within and (high * factor - self.low >= faint or not pixels.any())):
                 return self.low / factor, self.high / factor

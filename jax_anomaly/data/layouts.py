@@ -18,6 +18,7 @@ from jax_anomaly.errors import UserError, reason
 
 _ENOUGH_FOR_5_PERCENT = 19
 _MOST_HELD_OUT = 500
+_OTHER_NAMES = {"ok": GOOD, "normal": GOOD, "validation": "val", "valid": "val"}
 _NOT_CATEGORIES = ("dtd", "mvtec_ad_evaluation")
 
 
@@ -70,7 +71,9 @@ def open_dataset(data: files.PathLike | np.ndarray, normal_label: int | None = N
     if location.startswith(records.PREFIX) or (path.is_dir() and (path / records.INFO).exists()):
         return _one_class(Dataset(location, **records.read(location)), normal_label)
     if path.is_dir():
-        return _from_folder(path)
+        dataset = _from_folder(path)
+        _refuse_stray_masks([*dataset.train, *dataset.val, *dataset.test])
+        return dataset
     if path.suffix.lower() not in (".npy", ".npz"):
         raise UserError(f"{path} is not a data set: give a folder of images, an .npy or an .npz")
     try:
@@ -102,10 +105,14 @@ def categories(root: epath.Path) -> list[str]:
     return [folder.name for folder in found if _part(folder, "train", GOOD)]
 
 
+def _role(folder_name: str) -> str:
+    return _OTHER_NAMES.get(folder_name.lower(), folder_name.lower())
+
+
 def _part(root: epath.Path, *names: str) -> epath.Path | None:
     """A folder of the layout, whatever its case."""
     for name in names:
-        found = [folder for folder in files.subfolders(root) if folder.name.lower() == name]
+        found = [folder for folder in files.subfolders(root) if _role(folder.name) == name]
         if not found:
             return None
         root = found[0]
@@ -130,17 +137,19 @@ def _plain(root: epath.Path) -> list[Sample]:
     """Every image counts as normal, so refuse a folder that looks as if it holds more."""
     if names := categories(root):
         raise UserError(
-            f"{root} holds several data sets ({', '.join(names)}): name one, or use --category"
+            f"{root} holds several data sets ({', '.join(names)}): name one, or `train --category`"
         )
     if (good := _part(root, GOOD)) and len(files.subfolders(root)) > 1:
         raise UserError(f"{root} has other folders beside {good.name}: give {good} to train on")
-    samples = _listed(root, root)
+    return _listed(root, root)
+
+
+def _refuse_stray_masks(samples: list[Sample]) -> None:
     keys = {_key(sample.name) for sample in samples}
     for sample in samples:
         key = _key(sample.name)
         if "ground_truth" in key.split("/") or (key.endswith("_mask") and key[:-5] in keys):
-            raise UserError(f"{sample.source} looks like a mask: give a folder of normal images")
-    return samples
+            raise UserError(f"{sample.source} looks like a mask: keep those in ground_truth/<kind>")
 
 
 def _normal_part(root: epath.Path, name: str) -> epath.Path | None:
@@ -174,7 +183,7 @@ def _test_samples(root: epath.Path) -> list[Sample]:
 
     samples: list[Sample] = []
     for folder in files.subfolders(test):
-        kind = GOOD if folder.name.lower() == GOOD else folder.name
+        kind = GOOD if _role(folder.name) == GOOD else folder.name
         listed = _listed(root, folder, kind)
         samples += map(paired, listed) if masks and kind != GOOD else listed
     loose = [sample for sample in _listed(root, test) if sample.name.count("/") == 1]

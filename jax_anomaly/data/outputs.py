@@ -77,12 +77,13 @@ def csv_bytes(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
 def results_folder(
     out: files.PathLike, names: Sequence[str], inputs: Iterable[Any] = ()
 ) -> Iterator[Path]:
-    """Yield a folder to write into; on success its files replace the earlier results in `out`.
+    """Yield a folder to write in; on success it replaces this command's earlier files in `out`.
 
     Args:
-        out: the destination. Files that an earlier command did not write stay untouched.
+        out: the destination. All other files in it stay untouched.
         names: the files that will be written, if known, so that a clash is refused before the
-            work. The first is the index to the rest: it is removed first and arrives last.
+            work. The first is the index to the rest: it is removed first and arrives last, and
+            it tells this command's results from another's.
         inputs: sources that must survive.
     """
     folder = files.absolute(out)
@@ -104,10 +105,10 @@ def results_folder(
                         os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
                         os.replace(staging / name, f"{folder}/{name}")
 
-            hosts.leader(lambda: _make_room(folder, new, names[:1]))
+            hosts.leader(lambda: _make_room(folder, new, names[0]))
             for index in (False, True):
                 hosts.each(partial(publish, index))
-            hosts.leader(lambda: write_atomically(folder / files.MANIFEST, json_bytes(new)))
+            hosts.leader(lambda: _record(folder, names[0], new))
 
 
 def exclusive(folder: epath.Path, activity: str) -> AbstractContextManager[None]:
@@ -137,7 +138,7 @@ def exclusive(folder: epath.Path, activity: str) -> AbstractContextManager[None]
 def _refuse_harm(folder: epath.Path, names: Sequence[str], inputs: Iterable[Any]) -> None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file: give a folder for the results")
-    old = files.written_files(folder)
+    old = files.written_files(folder).get(names[0], [])
     replaced = {f"{folder}/{name}" for name in old}
     for source in inputs if old else ():
         if isinstance(source, str) and str(files.absolute(source)) in replaced:
@@ -151,19 +152,26 @@ def _remove_abandoned(folder: epath.Path) -> None:
             shutil.rmtree(entry)
 
 
-def _make_room(folder: epath.Path, new: list[str], index: Sequence[str]) -> None:
+def _make_room(folder: epath.Path, new: list[str], index: str) -> None:
     """Remove the earlier results. Until the end, the manifest lists both the old and the new."""
-    old = files.written_files(folder)
+    old = files.written_files(folder).get(index, [])
     _refuse_clashes(folder, new, old)
-    write_atomically(folder / files.MANIFEST, json_bytes(sorted({*old, *new})))
-    for name in sorted(old, key=lambda name: name not in index):
+    _record(folder, index, sorted({*old, *new}))
+    for name in sorted(old, key=lambda name: name != index):
         (folder / name).unlink(missing_ok=True)
     for parent in sorted({(folder / name).parent for name in old} - {folder}, reverse=True):
         with suppress(OSError, ValueError):  # it stays if the user has put something in it
             parent.rmdir()
 
 
+def _record(folder: epath.Path, index: str, names: list[str]) -> None:
+    manifest = files.written_files(folder) | {index: names}
+    write_atomically(folder / files.MANIFEST, json_bytes(manifest))
+
+
 def _refuse_clashes(folder: epath.Path, names: Iterable[str], ours: Iterable[str]) -> None:
     for name in set(names).difference(ours):
         if (folder / name).exists():
-            raise UserError(f"{folder / name} exists and is not our result: choose another --out")
+            raise UserError(
+                f"{folder / name} exists and is not this command's: choose another --out"
+            )

@@ -3,7 +3,7 @@
 import io
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -63,9 +63,9 @@ def write(
     features = tfds.features.FeaturesDict(fields)
 
     def serialised(sample: Sample) -> bytes:
-        shape = sample.read().shape  # a damaged file or mask is refused now, and not on a pod
+        scan = sample.read()  # a damaged file or mask is refused now, and not on a pod
         if sample.mask is not None or sample.mask_problem:
-            sample.read_mask(shape)
+            sample.read_mask(scan)
         label = -1 if sample.label is None else sample.label
         example: dict[str, Any] = {"name": sample.name, "kind": sample.kind, "label": label}
         for key, source in (("image", sample.source), ("mask", sample.mask)):

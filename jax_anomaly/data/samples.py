@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from jax_anomaly.data import decode, files
+from jax_anomaly.data import decode, files, masks
 from jax_anomaly.errors import UserError
 
 GOOD = "good"
@@ -31,20 +31,24 @@ class Sample:
     def read(self) -> decode.Scan:
         return decode.read(_open(self.source), self.name)
 
-    def read_mask(self, shape: tuple[int, ...]) -> np.ndarray | None:
-        """The truth for a scan of `shape`; `None` for a defect that has no mask."""
+    def read_mask(self, scan: decode.Scan) -> np.ndarray | None:
+        """The truth for this sample's scan, (slices, h, w); `None` for a defect with no mask."""
         if self.mask_problem:
             raise UserError(self.mask_problem)
         if self.mask is None:
-            return np.zeros(shape, bool) if self.kind == GOOD else None
+            return np.zeros(scan.shape, bool) if self.kind == GOOD else None
         label = self.mask if isinstance(self.mask, str) else f"the mask of {self.name}"
-        mask = decode.read_mask(_open(self.mask), label)
-        if mask.shape != shape:
+        mask = masks.read(_open(self.mask), label)
+        if mask.geometry and scan.geometry and mask.geometry.disagrees_with(scan.geometry):
+            raise UserError(f"{label} is not aligned with {self.name}: save it with that affine")
+        if mask.shape != scan.shape:
             raise UserError(
                 f"{label} is {describe_shape(mask.shape)} but {self.name} is "
-                f"{describe_shape(shape)}: save the mask at the image's size"
+                f"{describe_shape(scan.shape)}: save the mask at the image's size"
             )
-        return mask
+        if masks.looks_inverted(mask.pixels[..., 0]):
+            raise UserError(f"{label} looks inverted: draw the defects in white, on black")
+        return mask.pixels[..., 0]
 
 
 def describe_shape(shape: tuple[int, ...]) -> str:

@@ -26,7 +26,10 @@ def defaults(preset: str) -> ConfigDict:
     config.defects = {"clean_share": 0.25, "own_share": 0.3, "min_opacity": 0.2, "on_object": False}
     config.loss = {"mse": 1.0, "ssim": 1.0, "bce": 1.0, "dice": 1.0, "focal": 1.0}
     config.train = {"steps": 6000, "batch_size": 8, "textures": "auto", **descent.DEFAULTS}
-    config.augment = dict(augment.DEFAULTS)
+    config.augment = augment.DEFAULTS | {"shift": 0.03}
+    # Normal pixels get chances near 1e-6, so their percentile alone would mark half of any image
+    # that has a defect somewhere.
+    config.threshold = {"floor": 0.1}
     config.score = {"window": 11}
     if preset == "paper":
         config.data.size = 256
@@ -36,7 +39,7 @@ def defaults(preset: str) -> ConfigDict:
         config.loss.update(bce=0.0, dice=0.0)
         # 700 epochs of a category's 240 images, with the rate cut at 80% and 90%.
         config.train.update(descent.PLAIN_ADAM, steps=21_000, drops=(16_800, 18_900), ema=0.0)
-        config.train.clip_norm = None
+        config.train.clip_norm, config.augment.shift = None, 0.0
         config.score.update(window=21, checkpoint="last")
     return config
 

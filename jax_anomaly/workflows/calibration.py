@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 
@@ -35,14 +36,16 @@ def calibrate(
 
 
 def after_training(run: Run, split: layouts.Dataset) -> Model:
-    """Calibrate if the weights are new. What `calibrate` chose earlier stays chosen."""
+    """Calibrate if the weights or the images are new. What `calibrate` chose stays chosen."""
     model = Model(run)
     official = model.official
-    if official.get("own_data") and official["fingerprint"] != model.fingerprint:
-        return _make_official(model, official["data"], lambda: normals.remembered(run, official))
-    if official.get("fingerprint") != model.fingerprint:
-        return _make_official(model, split.location, lambda: split.val)
-    return model
+    same_weights = official.get("fingerprint") == model.fingerprint
+    if official.get("own_data"):
+        again = partial(normals.remembered, run, official)
+        return model if same_weights else _make_official(model, official["data"], again)
+    if same_weights and official["validation"] == run.facts().get("validation"):
+        return model
+    return _make_official(model, split.location, lambda: split.val)
 
 
 def _make_official(model: Model, data: str | None, normal: Callable[[], list[Sample]]) -> Model:
@@ -53,6 +56,7 @@ def _make_official(model: Model, data: str | None, normal: Callable[[], list[Sam
         "step": model.checkpoint.step,
         "data": data,
         "own_data": data != model.run.facts()["data"],
+        "validation": model.run.facts().get("validation"),
         "settings": settings.scoring_part(model.config),
         "fingerprint": model.fingerprint,
     }

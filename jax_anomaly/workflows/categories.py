@@ -49,13 +49,17 @@ def evaluate_each(
 ) -> dict[str, Any]:
     """Evaluate every run into `out/NAME`, and write their table and its means into `out`."""
     destination = files.absolute(out or files.absolute(workdir) / "evaluation")
-    summaries = {}
+    blank = figures.summarise([], None) | {"synthetic": False}
+    names, summaries, errors = list(blank["unavailable"]), {}, []
     for name, run in runs_in(workdir).items():
         progress.note(f"category {name}")
-        own = data_of(name, data)
-        summaries[name] = evaluate(run.path, own, destination / name, overrides, *extras)
+        try:
+            own = data_of(name, data)
+            summaries[name] = evaluate(run.path, own, destination / name, overrides, *extras)
+        except UserError as error:
+            errors.append(f"{name}: {error}")
+            summaries[name] = blank | {"unavailable": dict.fromkeys(names, str(error))}
 
-    names = list(figures.summarise([], None)["unavailable"])  # with no images, that is all of them
     summary: dict[str, Any] = {"unavailable": {}}
     for key in names:
         # A mean over only some categories would not be comparable with anything.
@@ -77,11 +81,13 @@ def evaluate_each(
                 "categories.html", run=files.absolute(workdir).name, summary=summary
             )
             (folder / "report.html").write_bytes(page)
+    if errors:
+        raise UserError("; ".join(errors[:3]))
     return summary
 
 
 def data_of(name: str, data: files.PathLike | None) -> files.PathLike | None:
     """A category's part of DATA, which is a root of categories or that category itself."""
-    if data is None or files.absolute(data).name == name:
+    if data is None or layouts.name_of(data) == name:
         return data
     return files.absolute(data) / name

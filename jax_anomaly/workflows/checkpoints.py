@@ -35,8 +35,9 @@ class Checkpoint(NamedTuple):
 
 def listed(run: Run) -> list[Checkpoint]:
     """The complete checkpoints, oldest first."""
-    if not (run.path / _NOTE).exists():
-        return []
+    if not (run.path / _NOTE).exists():  # if it was lost, the folders still count
+        whole = (f for f in files.subfolders(run.path / _FOLDER) if (f / "weights").exists())
+        return sorted(Checkpoint(int(f.name), f.name, None) for f in whole if f.name.isdecimal())
     noted = [Checkpoint(**entry) for entry in run.read(_NOTE)["checkpoints"]]
     return [entry for entry in noted if (run.path / _FOLDER / str(entry.step)).exists()]
 
@@ -81,6 +82,7 @@ class Writer:
         self._saved = listed(run)
         self._token = uuid.uuid4().hex.encode()
         run.write_bytes(_WRITER, self._token)
+        self._note(self._saved)
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
@@ -122,10 +124,12 @@ class Writer:
                 "intact; free some space and run the command again"
             ) from error
         saved = [*self._saved, Checkpoint(step, _content_id(state.weights), validation_loss)]
-        saved = sorted({choose(saved, "best"), saved[-1]})
+        self._note(sorted({choose(saved, "best"), saved[-1]}))
+        self._prune()
+
+    def _note(self, saved: list[Checkpoint]) -> None:
         self._run.write(_NOTE, {"checkpoints": [entry._asdict() for entry in saved]})
         self._saved = saved
-        self._prune()
 
     def _prune(self) -> None:
         folder = self._run.path / _FOLDER

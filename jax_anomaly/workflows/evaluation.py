@@ -15,7 +15,7 @@ from jax_anomaly.data.prefetch import ahead
 from jax_anomaly.data.samples import GOOD, Sample
 from jax_anomaly.errors import UserError
 from jax_anomaly.metrics import Curve, PixelMetrics, region_areas
-from jax_anomaly.workflows import figures, progress, report, settings
+from jax_anomaly.workflows import figures, normals, progress, report, settings
 from jax_anomaly.workflows.exhibits import Exhibits
 from jax_anomaly.workflows.figures import Row
 from jax_anomaly.workflows.model import Model, load
@@ -66,6 +66,8 @@ def evaluate(
     dataset = test_set(model, data)
     for problem in audit.summarised(audit.cheap_problems(dataset) if hosts.is_leader() else ()):
         progress.note(f"warning: {problem}")
+    if leaked := _calibrated_on(model, dataset):
+        progress.note("warning: the thresholds were set on these test images, which flatters them")
     gallery = report.Gallery()
     sources = (source for sample in dataset.test for source in (sample.source, sample.mask))
     with results_folder(out or model.run.path / "evaluation", _FILES, sources) as folder:
@@ -82,6 +84,7 @@ def evaluate(
             "method": model.config.method,
             "data": dataset.location,
             "synthetic": dataset.synthetic,
+            "calibrated_on_test": leaked,
             "step": model.checkpoint.step,
             "seconds": round(time.perf_counter() - started, 2),
             "thresholds": asdict(thresholds),
@@ -136,7 +139,7 @@ def against_truth(scored: Scored, anomalous: bool, mask: np.ndarray, has_masks: 
 
 
 def truth_of(scored: Scored) -> np.ndarray | None:
-    truth = scored.sample.read_mask(scored.scan.shape)
+    truth = scored.sample.read_mask(scored.scan)
     return truth if truth is None or scored.counted is None else truth & scored.counted
 
 
@@ -155,6 +158,13 @@ def measure(judged: Iterator[Judged]) -> Measured:
     summary, pixels = summarise({GOOD, *defects})
     per_kind = {kind: summarise({GOOD, kind})[0] for kind in defects}
     return Measured(summary | {"per_kind": per_kind}, rows, pixels)
+
+
+def _calibrated_on(model: Model, dataset: layouts.Dataset) -> bool:
+    normal = normals.location(model.run, model.official)
+    if normal == dataset.location or model.config.threshold.value is not None:
+        return False
+    return any(str(sample.source).startswith(f"{normal}/") for sample in dataset.test)
 
 
 def _count(judged: Iterator[Judged]) -> tuple[list[Row], list[tuple[str, PixelMetrics]]]:

@@ -81,7 +81,9 @@ def sweep(
 def _variants(model: Model, setting: str, values: Sequence[float] | None) -> Iterator[_Variant]:
     if setting == "threshold":
         for value in sorted(set(values or _PERCENTILES)):
-            yield _Variant(value, {"threshold.percentile": value, "threshold.value": None})
+            alone = {"threshold.value": None, "threshold.floor": None}
+            yield _Variant(value, {"threshold.percentile": value} | alone)
+        yield _Variant("as set", {})
         return
     if values:
         raise UserError("`sweep postprocess` takes no --values: set score.sigma or mask.closing")

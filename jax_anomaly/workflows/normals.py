@@ -13,7 +13,7 @@ from jax_anomaly.workflows.run import Run
 
 def location(run: Run, official: dict[str, Any]) -> str | None:
     """Where the images of the last calibration were."""
-    return official["data"] if "data" in official else run.facts()["data"]
+    return official["data"] if official.get("own_data") else run.facts()["data"]
 
 
 def remembered(run: Run, official: dict[str, Any]) -> list[Sample]:

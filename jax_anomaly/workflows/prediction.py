@@ -15,6 +15,7 @@ from jax_anomaly.data import files, samples
 from jax_anomaly.data.outputs import as_path_cell, csv_bytes, png_bytes, results_folder
 from jax_anomaly.data.prefetch import ahead
 from jax_anomaly.errors import UserError
+from jax_anomaly.workflows import progress
 from jax_anomaly.workflows.model import Model
 from jax_anomaly.workflows.scoring import Scored
 
@@ -41,6 +42,12 @@ def predict(model: Model, inputs: Sequence[files.PathLike], out: files.PathLike)
             listed |= {sample.name: sample for sample in samples.from_inputs(given)}
         except UserError as error:
             failed.append((str(given), str(error)))
+        if others := files.find_others(files.absolute(given)):
+            progress.note(
+                f"note: {len(others)} file(s) of other types, such as {others[0]}, get no verdict"
+            )
+    if not any(files.absolute(name).exists() for name in listed):  # a slip, which replaces nothing
+        raise UserError(failed[0][1] if failed else f"{inputs[0]} does not exist: check the path")
     stems = output_stems(list(listed))
     model.thresholds  # noqa: B018 (any calibration needs all hosts, so it comes first)
     with results_folder(out, list(_TABLES), listed) as folder:
@@ -63,9 +70,6 @@ def predict(model: Model, inputs: Sequence[files.PathLike], out: files.PathLike)
         done = sorted((w for own, _ in shares for w in own), key=lambda w: order[w[0][0]])
         verdicts, regions = [w[0] for w in done], [row for w in done for row in w[1]]
         failed += sorted(pair for _, bad in shares for pair in bad)
-        if failed and not verdicts:  # leaves earlier results as they are
-            others = f" (and {len(failed) - 1} more inputs failed)" if len(failed) > 1 else ""
-            raise UserError(failed[0][1] + others)
         errors = [(as_path_cell(name), message) for name, message in failed]
         tables: tuple[Sequence[Any], ...] = (verdicts, regions, errors)
         for (name, columns), rows in zip(_TABLES.items(), tables, strict=True):

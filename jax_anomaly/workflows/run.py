@@ -11,7 +11,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from jax_anomaly import hosts
-from jax_anomaly.data import decode, files
+from jax_anomaly.data import files, masks
 from jax_anomaly.data.intensity import Intensity
 from jax_anomaly.data.outputs import json_bytes, write_atomically
 from jax_anomaly.data.views import InputFormat
@@ -60,14 +60,20 @@ class Run:
     def exists(self) -> bool:
         return (self.path / files.RUN_FILE).exists()
 
-    def start(self, config: ConfigDict, input_format: InputFormat, **facts: Any) -> None:
+    def start(
+        self, config: ConfigDict, input_format: InputFormat, data: str | None, **facts: Any
+    ) -> None:
         """Record what later commands need to know of the training."""
-        record = {"format_version": FORMAT_VERSION, "input": asdict(input_format), **facts}
-        self.write(files.RUN_FILE, record)
+        if data and data.startswith(f"{self.path}/"):  # it moves with the run
+            data = "." + data.removeprefix(str(self.path))
+        record = {"format_version": FORMAT_VERSION, "input": asdict(input_format), "data": data}
+        self.write(files.RUN_FILE, record | facts)
         self.write("config.json", config.to_dict())
 
     def facts(self) -> dict[str, Any]:
-        return self.read(files.RUN_FILE)
+        facts = self.read(files.RUN_FILE)
+        inside = (facts["data"] or "").startswith("./")
+        return facts | {"data": str(self.path / facts["data"][2:])} if inside else facts
 
     def config(self) -> ConfigDict:
         return settings.resolve(self.read("config.json"))
@@ -83,7 +89,7 @@ class Run:
             return config, None
         if name.startswith("ignore-") and name.endswith(".npz"):
             return config, self.read_arrays(name)["mask"]
-        mask = decode.read_mask(files.absolute(name), f"score.ignore_mask={name}")
+        mask = masks.read(files.absolute(name), f"score.ignore_mask={name}").pixels[..., 0]
         if mask.all():
             raise UserError(f"{name} would hide everything: mark only what to ignore, in white")
         own = f"ignore-{digest([mask.shape, hashlib.sha256(mask.tobytes()).hexdigest()])}.npz"

@@ -36,6 +36,7 @@ _SHARED = {
     "score.ignore_mask": None,
     "threshold.percentile": 99.5,
     "threshold.false_alarm_rate": 0.05,
+    "threshold.floor": None,
     "threshold.value": None,
     "mask.follow_verdict": True,
     "mask.closing": 0,
@@ -54,6 +55,7 @@ _RULES = {
     "mask.min_area": rules.whole(0),
     "threshold.percentile": rules.between(0, 100),
     "threshold.false_alarm_rate": rules.between(0, 1),
+    "threshold.floor": rules.optional(rules.NUMBER),
     "threshold.value": rules.optional(rules.NUMBER),
 }
 
@@ -117,9 +119,10 @@ def for_scoring(overrides: Overrides, config: ConfigDict) -> Flat:
     for key, value in changes.items():
         if key in current and not key.startswith(_SCORING) and value != current[key]:
             raise UserError(f"{key} is fixed by training: train in a new folder to change it")
-    # A fixed threshold is in the units of the residual that it was chosen for.
-    if changes.get("score.residual", current.get("score.residual")) != current.get(
-        "score.residual"
+    # A fixed threshold is in one residual's units, and would hide the other threshold settings.
+    residual = changes.get("score.residual", current.get("score.residual"))
+    if residual != current.get("score.residual") or any(
+        k.startswith("threshold.") for k in changes
     ):
         changes.setdefault("threshold.value", None)
     return changes

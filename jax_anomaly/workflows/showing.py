@@ -57,7 +57,7 @@ def sample(
     params, shown = jax.device_put(model.params), []
     with results_folder(out, ["samples.png"]) as folder:
         for first in progress.bar(range(0, count, batch), "sampling", -(-count // batch), "batch"):
-            images = generate(jax.random.fold_in(jax.random.key(seed), first), params)
+            images = generate(jax.random.fold_in(jax.random.key(seed % 2**31), first), params)
             for index, image in enumerate(np.asarray(images)[: count - first], first):
                 (folder / f"{index:04d}.png").write_bytes(png_bytes(pictures.colour(image)))
                 shown += [image] * (index < 32)

@@ -92,6 +92,7 @@ class Normals:
     def thresholds(self, settings: ConfigDict) -> Thresholds:
         image, rate = conformal_threshold(self.scores, settings.false_alarm_rate)
         pixel, typical = (self.pixels.percentile(p) for p in (settings.percentile, 50))
+        pixel = pixel if settings.floor is None else max(pixel, settings.floor)
         return Thresholds(pixel, image, typical, rate, len(self.scores), self.unit)
 
 

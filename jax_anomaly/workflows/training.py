@@ -14,7 +14,7 @@ from jax_anomaly.data.views import InputFormat
 from jax_anomaly.errors import UserError
 from jax_anomaly.workflows import calibration, checkpoints, loop, progress, settings
 from jax_anomaly.workflows.model import Model
-from jax_anomaly.workflows.run import Run
+from jax_anomaly.workflows.run import Run, digest
 from jax_anomaly.workflows.sharding import DataParallel
 
 _VALIDATION_IMAGES = 256
@@ -63,13 +63,14 @@ def train(
         if ignored is not None:
             audit.fitted_ignore_mask(ignored, split.val[0].read().shape, split.val[0].name)
         with closing(batches.Store(input_format)) as store:
-            trained_on = _fill(store, split, resolved.train.batch_size, devices.slots)
+            trained_on, validated_on = _fill(store, split, resolved.train.batch_size, devices.slots)
             if saved and not np.array_equal(run.read_arrays("data.npz")["train"], trained_on):
                 raise UserError(
                     f"{run.path} was trained on other images than those in "
                     f"{dataset.location or 'this array'}: train in a new folder"
                 )
-            run.start(resolved, input_format, data=dataset.location, names=split.signature())
+            facts = {"names": split.signature(), "validation": validated_on}
+            run.start(resolved, input_format, dataset.location, **facts)
             run.keep_ignore_mask(resolved, ignored)
             if not saved or saved[-1].step < resolved.train.steps:
                 _fit(run, resolved, devices, store, trained_on, len(split.val), split.location)
@@ -102,8 +103,10 @@ def textures_for(config: ConfigDict, location: str | None, channels: int) -> dic
     return {} if found is None else {"textures": found}
 
 
-def _fill(store: batches.Store, split: layouts.Dataset, size: int, slots: range) -> np.ndarray:
-    """Read this host's share. Returns the digests of all hosts' training images."""
+def _fill(
+    store: batches.Store, split: layouts.Dataset, size: int, slots: range
+) -> tuple[np.ndarray, str]:
+    """Read this host's share. Returns a digest of each training image, and one of the rest."""
     count = len(split.train)
     own = [*batches.share(count, size, slots)]
     own += [count + index for index in batches.share(len(split.val), size, slots)]
@@ -112,8 +115,9 @@ def _fill(store: batches.Store, split: layouts.Dataset, size: int, slots: range)
         digests = store.fill([*split.train, *split.val], own)
         return dict(zip(own, progress.bar(digests, "reading", len(own), "file"), strict=True))
 
-    digests = {index: digest for found in hosts.each(read) for index, digest in found.items()}
-    return np.array([digests[index] for index in range(count)], np.uint64)
+    digests = dict(pair for found in hosts.each(read) for pair in found.items())
+    ordered = [digests[index] for index in sorted(digests)]
+    return np.array(ordered[:count], np.uint64), digest(ordered[count:])
 
 
 def _fit(

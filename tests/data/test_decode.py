@@ -2,10 +2,9 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageOps
 
 from jax_anomaly import UserError
-from jax_anomaly.data import decode
 from jax_anomaly.data.samples import Sample
 from jax_anomaly.data.views import InputFormat
 
@@ -121,6 +120,7 @@ def test_12_bit_data_keeps_its_contrast_in_any_type(tmp_path):
         (DEEP, DEEP * 16),
         (DEEP * 16, DEEP),
         (DEEP, COLOUR),
+        (DEEP // 2, GREY),
         (COLOUR, DEEP),
         (COLOUR, DEEP / 2047.5 - 1),
         (DEEP / 4095, DEEP * 1.0),
@@ -135,6 +135,8 @@ def test_a_defect_brighter_than_all_training_data_stays_brighter():
     normal = RNG.normal(30_000, 50, (20, 28)).astype(np.uint16)
     hot = normal.copy()
     hot[5, 5] = 30_300
+    burnt = np.where(np.arange(28) == 3, np.uint16(65_535), normal)
+    assert prepared(burnt, InputFormat.fit([Sample("a", normal)], 16, tile=True)).max() == 1
     images = prepared(hot, InputFormat.fit([Sample("a", normal)], 16, tile=True))
     assert images[0, 5, 5, 0] == pytest.approx(1)
     assert np.sort(images.ravel())[-2] < 0.8
@@ -158,64 +160,3 @@ def test_a_bad_file_is_named_with_its_cause(name, write, message, tmp_path):
     write(tmp_path / name)
     with pytest.raises(UserError, match=f"^{name} .*{message}"):
         Sample(name, str(tmp_path / name)).read()
-
-
-TRUTH = np.zeros((40, 40), bool)
-TRUTH[4:14, 6:20] = TRUTH[22:36, 18:30] = True
-LOWER = np.arange(40)[:, None] > 18
-
-
-def paletted(indices, palette):
-    image = Image.fromarray(indices.astype(np.uint8))
-    image.putpalette(palette)
-    return image
-
-
-MASKS = {
-    "ones.png": TRUTH * np.uint8(1),
-    "white.png": TRUTH * np.uint8(255),
-    "bits.png": TRUTH,
-    "bits.tif": TRUTH,
-    "lossy.jpg": TRUTH * np.uint8(255),
-    "labels.png": TRUTH * np.where(LOWER, 4, 1).astype(np.uint8),
-    "far labels.png": TRUTH * np.where(LOWER, 255, 1).astype(np.uint8),
-    "deep labels.png": TRUTH * np.where(LOWER, 900, 2).astype(np.uint16),
-    "float.tif": TRUTH * np.float32(1),
-    "colours.png": TRUTH[..., None]
-    * np.where(LOWER[..., None], (255, 0, 0), (0, 0, 90)).astype("u1"),
-    "opaque.png": np.dstack([TRUTH, TRUTH, TRUTH, TRUTH | True]) * np.uint8(255),
-    "clear layer.png": np.dstack([0 * TRUTH] * 3 + [TRUTH]).astype(np.uint8) * 255,
-    "palette.png": paletted(TRUTH * (1 + LOWER), [0, 0, 0, 128, 0, 0, 0, 255, 0]),
-    "black last.png": paletted(~TRUTH, [255, 255, 255, 0, 0, 0]),
-    "purple background.png": paletted(TRUTH, [68, 1, 84, 253, 231, 36]),
-}
-
-
-@pytest.mark.parametrize("name", MASKS)
-def test_every_form_of_mask(name, tmp_path):
-    mask = MASKS[name]
-    (mask if isinstance(mask, Image.Image) else Image.fromarray(mask)).save(tmp_path / name)
-    read = Sample("x", None, "crack", str(tmp_path / name)).read_mask((1, 40, 40))
-    np.testing.assert_array_equal(read[0], TRUTH)
-
-
-@pytest.mark.parametrize("top", [255, 120, 20])
-@pytest.mark.parametrize("radius", [0.5, 2])
-def test_soft_edges_are_cut_at_half_their_own_maximum(top, radius):
-    soft = np.asarray(
-        Image.fromarray(TRUTH * np.uint8(top)).filter(ImageFilter.GaussianBlur(radius))
-    )
-    np.testing.assert_array_equal(decode.read_mask(soft, "x")[0], soft > soft.max() / 2)
-
-
-def test_a_thin_faint_label_is_not_taken_for_a_soft_edge():
-    labels = TRUTH * np.uint8(255)
-    labels[17, 3:35] = 60
-    np.testing.assert_array_equal(decode.read_mask(labels, "x")[0], labels > 0)
-
-
-def test_the_soft_masks_of_magnetic_tile(shared):
-    for path in (shared / "magnetic_tile/ground_truth").rglob("*.png"):
-        soft = np.asarray(Image.open(path))
-        read = Sample("x", None, "crack", str(path)).read_mask((1, *soft.shape))
-        np.testing.assert_array_equal(read[0], soft > soft.max() / 2, path.name)

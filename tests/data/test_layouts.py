@@ -38,7 +38,9 @@ def test_masks_pair_by_whole_name_in_any_format(tmp_path):
     [
         (["good/1.png", "bad/1.png"], "other folders beside good"),
         (["1.png", "1_mask.png"], "looks like a mask"),
-        (["train/ok/1.png", "train/bad/1.png"], "no folder named good"),
+        (["train/a/1.png", "train/b/1.png"], "no folder named good"),
+        (["normal/1.png", "defect/1.png"], "other folders beside normal"),
+        (["train/good/1.png", "train/good/1_mask.png"], "looks like a mask"),
         (["nut/train/good/1.png", "bolt/train/good/1.png"], "several data sets"),
         (["1.png"], "at least 2"),
     ],

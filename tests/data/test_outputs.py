@@ -28,9 +28,16 @@ def test_a_rerun_removes_its_own_stale_files_and_no_others(tmp_path):
     assert files.find_images(files.absolute(tmp_path)) == ["maps/mine.png"]
 
 
+def test_another_commands_results_stay(tmp_path):
+    write(tmp_path, "summary.json", "maps/a.png")
+    write(tmp_path, "index.csv", "maps/b.png")
+    write(tmp_path, "index.csv")
+    assert visible(tmp_path) == ["index.csv", "maps/a.png", "summary.json"]
+
+
 def test_a_users_file_is_never_replaced(tmp_path):
     (tmp_path / "a.png").write_text("mine")
-    with pytest.raises(UserError, match="not our result"):
+    with pytest.raises(UserError, match="not this command"):
         write(tmp_path, "index.csv", "a.png")
     assert (visible(tmp_path), (tmp_path / "a.png").read_text()) == (["a.png"], "mine")
 

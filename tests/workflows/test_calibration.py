@@ -65,6 +65,22 @@ def test_training_images_never_calibrate(run, data, capsys):
     )
 
 
+def test_calibrating_on_the_test_images_is_pointed_out(run, washers):
+    assert not ja.evaluate(run)["calibrated_on_test"]
+    ja.calibrate(run, washers / "test/good")
+    assert ja.evaluate(run)["calibrated_on_test"]
+
+
+def test_train_calibrates_again_when_the_validation_images_change(run, data, tiny):
+    (data / "val/good/000.png").unlink()
+    assert ja.train(data, run, config=tiny).thresholds.calibrated_on == 19
+
+
+def test_a_percentile_replaces_a_fixed_threshold(run):
+    ja.calibrate(run, overrides={"threshold.value": 0.5})
+    assert ja.load(run, {"threshold.percentile": 90}).thresholds.calibrated_on == 20
+
+
 def test_masks_follow_the_verdict_unless_told_not_to(run, washers):
     following = ja.load(run).predict(washers / "test")
     assert 0 < following.anomalous.sum() < len(following)

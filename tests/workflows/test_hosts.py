@@ -4,11 +4,11 @@ import json
 import signal
 import time
 
-import jax
 import numpy as np
 import pytest
 
 import jax_anomaly as ja
+from jax_anomaly.data import files
 from jax_anomaly.workflows import checkpoints
 from jax_anomaly.workflows.run import Run
 
@@ -37,14 +37,15 @@ def finish(workers, status=0):
 
 def wait_past(step, workdir, workers):
     deadline = time.monotonic() + 120
-    while not (workdir / "checkpoints.json").exists() or last_step(workdir) <= step:
+    while last_step(workdir) <= step:
         assert all(worker.poll() is None for worker in workers), finish(workers)
         assert time.monotonic() < deadline
         time.sleep(0.02)
 
 
 def last_step(workdir):
-    return json.loads((workdir / "checkpoints.json").read_text())["checkpoints"][-1]["step"]
+    saved = checkpoints.listed(Run(files.absolute(workdir)))
+    return saved[-1].step if saved else 0
 
 
 def test_training_survives_a_kill_and_a_sigterm_and_matches_one_process(
@@ -78,8 +79,7 @@ def test_training_survives_a_kill_and_a_sigterm_and_matches_one_process(
     assert ja.load(workdir).thresholds.calibrated_on == 20
 
     assert ja.train(washers, workdir, config=tiny | {"train.steps": steps + 1})  # on one device
-    assert checkpoints.listed(Run.open(workdir))[-1].step == steps + 1
-    assert jax.process_count() == 1
+    assert last_step(workdir) == steps + 1
 
 
 def test_unequal_shares_give_the_same_counts(pod, run, data, tmp_path):

@@ -57,6 +57,14 @@ def test_each_category_has_its_run_and_a_row_in_the_table(plant, cli):
     assert "choose from nut, washer or all" in error
 
 
+def test_an_unfinished_category_does_not_stop_the_table(plant, tmp_path, cli):
+    runs = shutil.copytree(plant / "runs", tmp_path / "runs")
+    shutil.rmtree(runs / "nut/checkpoints")
+    assert "nut has no checkpoint yet" in cli("evaluate", runs)[2]
+    rows = table(runs / "evaluation/categories.csv")
+    assert [bool(row["pixel_ap"]) for row in rows] == [False, True, False]
+
+
 def test_textures_come_from_beside_the_categories_or_are_generated(plant, tmp_path, cli):
     command = (
         "preview",
@@ -89,7 +97,10 @@ def test_sweeps_reuse_the_maps_and_change_nothing(plant, cli, monkeypatch):
     rows = table(runs / "sweeps/threshold/sweep.csv")
     assert {row["category"] for row in rows} == {"nut", "washer", "overall"}
     own = {row["percentile"]: row for row in rows if row["category"] == "washer"}
-    assert float(own["99.5"]["anomaly_only_mean_f1"]) == official["anomaly_only_mean_f1"]
+    assert float(own["as set"]["anomaly_only_mean_f1"]) == official["anomaly_only_mean_f1"]
+    assert float(own["as set"]["pixel_threshold"]) == max(
+        float(own["99.5"]["pixel_threshold"]), 0.1
+    )
     assert float(own["90"]["pixel_threshold"]) < float(own["99.9"]["pixel_threshold"])
 
     rows = table(runs / "sweeps/postprocess/sweep.csv")
@@ -105,7 +116,7 @@ def test_a_remembered_map_is_not_used_for_an_edited_image(run, data, cli):
     ja.evaluate(run, data)
     shutil.copy(data / "test/good/000.png", data / "test/rust/000.png")
     assert cli("sweep", run, "threshold", data, "--values", 99.5)[0] == 0
-    (row,) = table(run / "sweeps/threshold/sweep.csv")
+    row, _ = table(run / "sweeps/threshold/sweep.csv")
     assert float(row["all_images_global_f1"]) == ja.evaluate(run, data)["all_images_global_f1"]
 
 

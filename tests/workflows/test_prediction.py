@@ -63,13 +63,16 @@ def test_names_that_clash_or_look_like_formulas(trained, washers, tmp_path, cli,
 def test_one_bad_file_does_not_lose_the_rest(trained, data, tmp_path, cli):
     inputs, out = data / "test/chip", tmp_path / "out"
     (inputs / "broken.png").write_text("no image")
+    (inputs / "photo.heic").touch()
     tifffile.imwrite(inputs / "nan.tif", np.full((32, 32), np.nan, np.float32))
     status, _, error = cli("predict", trained, inputs, "gone.png", "--out", out)
     assert status == 2
-    assert all(name in error for name in ("broken.png", "nan.tif", "gone.png"))
+    assert all(name in error for name in ("broken.png", "nan.tif", "gone.png", "photo.heic"))
     assert (len(table(out / "predictions.csv")), len(table(out / "errors.csv"))) == (3, 3)
     assert cli("predict", trained, "gone.png", "--out", out)[0] == 2
     assert len(table(out / "predictions.csv")) == 3
+    assert cli("predict", trained, inputs / "broken.png", "--out", out)[0] == 2
+    assert (len(table(out / "predictions.csv")), len(table(out / "errors.csv"))) == (0, 1)
     assert cli("predict", trained, inputs / "000.png", "--out", out)[0] == 0
     left = {path.name for path in out.rglob("[!.]*.*")}
     assert left == {"000.npy", "000.png", "predictions.csv", "regions.csv"}

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import jax_anomaly as ja
+from jax_anomaly.data import files
 from jax_anomaly.data.outputs import exclusive
 from jax_anomaly.workflows import checkpoints, loop
 from jax_anomaly.workflows.run import Run
@@ -40,7 +41,7 @@ def test_the_run_folder(trained):
 def test_killed_and_resumed_equals_left_alone(how, washers, run, tiny, tiny_flags, spawn, tmp_path):
     workdir, longer = tmp_path / "killed", tiny | {"train.steps": 900}
     process = spawn("train", washers, "--workdir", workdir, *tiny_flags, "--set=train.steps=900")
-    while not (workdir / "checkpoints.json").exists():
+    while not checkpoints.listed(Run(files.absolute(workdir))):
         assert process.poll() is None, process.stdout.read()
         time.sleep(0.01)
     process.send_signal(how)
@@ -114,6 +115,12 @@ def test_a_full_disk_or_a_half_written_checkpoint_loses_nothing(
         (run / "checkpoints" / name / "weights").mkdir(parents=True)
     np.testing.assert_array_equal(weights(run), weights(trained))
     assert ja.train(washers, run, config=tiny | {"train.steps": 70}).checkpoint.step == 70
+
+
+def test_a_lost_list_of_checkpoints_loses_no_weights(washers, run, trained, tiny, monkeypatch):
+    monkeypatch.setattr(loop, "fit", None)
+    (run / "checkpoints.json").unlink()
+    assert ja.train(washers, run, config=tiny).thresholds == ja.load(trained).thresholds
 
 
 def test_the_best_and_the_last_checkpoint_are_kept(run):
