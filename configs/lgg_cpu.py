@@ -14,6 +14,6 @@ def get_config() -> ConfigDict:
     config.augment = {"mirror": True, "gain": 0.2}
     config.noise = {"period": 7.0}
     config.diffusion = {"max_depth": 600, "focus": 1.0}
-    config.score = {"residual": "brighter", "median": 3, "bilateral": 4.0, "foreground": 0.1}
+    config.score = {"residual": "brighter", "bilateral": 4.0, "foreground": 0.1}
     config.mask = {"follow_verdict": False}
     return config

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 NoiseFn = Callable[[Array, Sequence[int], ArrayLike], Array]
 GradientFn = Callable[[Array, Array, Array], tuple[Array, Array, Array]]
 
-_STRETCH, _SQUISH, _NORM = -1 / 6, 1 / 3, 103
+_SQUISH, _NORM = 1 / 3, 103  # and a stretch of -1/6
+_GRID = 256  # steps to a lattice unit, for choosing the cell
 _SIDE_CORNERS = ((1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 0), (1, 0, 1), (0, 1, 1))
 
 
@@ -82,15 +83,18 @@ def opensimplex(gradient_fn: GradientFn, x: Array, y: Array, z: Array) -> Array:
     original's case analysis, the kernel is summed over the nine points that matter most, which is
     within 5e-4 RMS of it.
     """
-    skew = (x + y + z) * _STRETCH
-    cell = [jnp.floor(axis + skew) for axis in (x, y, z)]
-    inside = [axis + skew - corner for axis, corner in zip((x, y, z), cell, strict=True)]
-    u, v, w = inside
-    unskew = (u + v + w) * _SQUISH
+    # Pixels often lie exactly on a cell's wall, and XLA may compute a value twice with different
+    # rounding. So every choice is made from whole numbers, whose sums are exact.
+    whole = [jnp.round(axis * _GRID) for axis in (x, y, z)]
+    skewed = [6 * axis - sum(whole) for axis in whole]
+    cell = [jnp.floor((axis + 0.5) * (1 / (6 * _GRID))) for axis in skewed]
+    u, v, w = (axis - 6 * _GRID * corner for axis, corner in zip(skewed, cell, strict=True))
     lattice = [corner.astype(jnp.int32) for corner in cell]
+    unskew = sum(cell) * _SQUISH
+    inside = [axis - corner - unskew for axis, corner in zip((x, y, z), cell, strict=True)]
 
     # The nearer end of the long diagonal, and the nearest points of two triples outside the cell.
-    far = jnp.where(u + v + w > 1.5, 1, 0)
+    far = jnp.where(u + v + w > 9 * _GRID, 1, 0)
     largest = ((u >= v) & (u >= w), (v > u) & (v >= w), (w > u) & (w > v))
     smallest = ((u < v) & (u < w), (v <= u) & (v < w), (w <= u) & (w <= v))
     offsets: tuple[tuple[Array | int, ...], ...] = (
@@ -100,10 +104,10 @@ def opensimplex(gradient_fn: GradientFn, x: Array, y: Array, z: Array) -> Array:
         tuple(jnp.where(axis, -1, 1) for axis in smallest),
     )
 
-    total = jnp.zeros_like(unskew)
+    total = jnp.zeros_like(u)
     for offset in offsets:
-        shift = unskew - sum(offset) * _SQUISH
-        dx, dy, dz = (axis - step + shift for axis, step in zip(inside, offset, strict=True))
+        shift = sum(offset) * _SQUISH
+        dx, dy, dz = (axis - (step + shift) for axis, step in zip(inside, offset, strict=True))
         gx, gy, gz = gradient_fn(*(a + b for a, b in zip(lattice, offset, strict=True)))
         kernel = jnp.maximum(2 - dx * dx - dy * dy - dz * dz, 0) ** 4
         total += kernel * (gx * dx + gy * dy + gz * dz)

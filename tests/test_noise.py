@@ -57,6 +57,12 @@ def test_each_image_has_its_own_time():
         np.testing.assert_allclose(mixed[i], simplex(KEY, (2, 16, 16, 1), t)[i], atol=1e-5)
 
 
+def test_the_field_has_no_jumps_at_cell_walls():
+    for t in (0, 24, jnp.array([6, 96])):
+        field = np.asarray(simplex(KEY, (2, 128, 128, 1), t, octaves=1, period=24.0))
+        assert max(np.abs(np.diff(field, 2, axis)).max() for axis in (1, 2)) < 0.05
+
+
 def test_has_no_branch_gather_or_host_call():
     program = str(jax.make_jaxpr(lambda key: noise.simplex(key, (2, 8, 8, 1), 3))(KEY))
     assert not any(word in program for word in ("gather", "cond[", "callback"))

@@ -15,7 +15,7 @@ PLAIN = {
     "foreground": None,
     "erode": 2,
 }
-DEFAULTS = PLAIN | {"median": 5, "bilateral": 3.0}
+DEFAULTS = PLAIN | {"median": 3, "bilateral": 3.0}
 RULES = {
     "score.residual": rules.one_of(*residuals.BY_NAME),
     "score.median": rules.one_of(1, 3, 5, 7),

@@ -31,7 +31,7 @@ class MapMemo:
 
     def keep(self, entries: list[tuple[bytes, np.ndarray]]) -> None:
         with suppress(sqlite3.Error, OSError), closing(self._connect()) as store, store:
-            store.execute("DELETE FROM maps WHERE owner < ?1 OR owner > ?1", (self._owner,))
+            store.execute("DELETE FROM maps WHERE owner < ? OR owner > ?", (self._owner,) * 2)
             pages, free, size = (
                 store.execute(f"PRAGMA {name}").fetchone()[0]
                 for name in ("page_count", "freelist_count", "page_size")

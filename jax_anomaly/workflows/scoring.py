@@ -4,7 +4,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jax
@@ -18,12 +18,13 @@ from jax_anomaly.data.decode import Scan
 from jax_anomaly.data.prefetch import ahead
 from jax_anomaly.data.samples import Sample
 from jax_anomaly.errors import UserError
-from jax_anomaly.methods.record import Scores, Weights
-from jax_anomaly.workflows import keys, settings, sharding
+from jax_anomaly.methods.record import Weights
+from jax_anomaly.workflows import keys, settings, sharding, traces
 from jax_anomaly.workflows.memo import MapMemo
 
 OnError = Callable[[Sample, UserError], None]
 
+_NOT_IN_THE_PROGRAM = ("threshold.", "mask.", "score.sigma", "score.checkpoint", "train.steps")
 _GROUP_BYTES = 2**26
 _GROUP_BATCHES = 8
 
@@ -135,11 +136,7 @@ class Scorer:
         """The compiled function, shared between equal configs, and its arguments."""
         flat = settings.flatten(self.config)
         traced = {k: flat.pop(k) for k in methods.get(self.config.method).traced if flat[k]}
-        fixed = {
-            k: v
-            for k, v in flat.items()
-            if not k.startswith(("threshold.", "mask.", "score.sigma"))
-        }
+        fixed = {k: v for k, v in flat.items() if not k.startswith(_NOT_IN_THE_PROGRAM)}
         numbers = jax.tree.map(np.asarray, traced)
         return _compile(json.dumps(fixed)), sharding.on_local_devices((self.weights, numbers))
 
@@ -215,9 +212,14 @@ def _blend(
 
 @lru_cache(maxsize=16)
 def _compile(fixed: str) -> Any:
-    def score(shared: tuple[Weights, settings.Flat], images: Array) -> Scores:
-        weights, numbers = shared
-        config = settings.nest(settings.flatten(json.loads(fixed)) | numbers)
-        return methods.get(config.method).score(keys.of(config, "score"), config, weights, images)
+    flat = settings.flatten(json.loads(fixed))
 
-    return sharding.over_devices(score)
+    def score(shared: tuple[Weights, settings.Flat], images: Array) -> tuple[Any, ...]:
+        weights, numbers = shared
+        config = settings.nest(flat | numbers)
+        method = methods.get(config.method)
+        return tuple(method.score(keys.of(config, "score"), config, weights, images))
+
+    # A method from outside can change without our source changing.
+    ours = str(methods.REGISTRY[flat["method"]]).startswith("jax_anomaly.")
+    return sharding.over_devices(partial(traces.call, score, fixed) if ours else score)

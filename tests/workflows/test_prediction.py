@@ -100,7 +100,9 @@ def test_a_dot_near_a_corner_peaks_on_the_dot(tile, dot, tiny, tmp_path):
     (tmp_path / "data").mkdir()
     for index in range(12):
         Image.fromarray(plain(rng, *rng.integers(10, 90, 2))).save(tmp_path / f"data/{index}.png")
-    model = ja.train(tmp_path / "data", tmp_path / "run", config=tiny | {"data.tile": tile})
+    model = ja.train(
+        tmp_path / "data", tmp_path / "run", config=tiny | {"data.tile": tile, "score.median": 1}
+    )
     for height, width in ((120, 333), (250, 130)):
         image = plain(rng, height, width)
         where = np.zeros(image.shape, bool)
@@ -109,6 +111,6 @@ def test_a_dot_near_a_corner_peaks_on_the_dot(tile, dot, tiny, tmp_path):
         grey, colour = model.predict([image, np.dstack([image] * 3)])
         assert grey.anomalous
         assert grey.anomaly_map.shape == grey.reconstruction.shape[:2] == image.shape
-        assert where.flat[grey.anomaly_map.argmax()]
+        assert grey.anomaly_map[where].max() == grey.score
         assert colour.score == pytest.approx(grey.score, rel=1e-4)
     assert model.predict(plain(rng, 5, 40)).mask.shape == (1, 5, 40)
