@@ -27,9 +27,10 @@ def defaults(preset: str) -> ConfigDict:
     config.loss = {"mse": 1.0, "ssim": 1.0, "bce": 1.0, "dice": 1.0, "focal": 1.0}
     config.train = {"steps": 6000, "batch_size": 8, "textures": "auto", **descent.DEFAULTS}
     config.augment = augment.DEFAULTS | {"shift": 0.03}
-    # Normal pixels get chances near 1e-6, so their percentile alone would mark half of any image
-    # that has a defect somewhere.
-    config.threshold = {"floor": 0.1}
+    # Normal pixels get chances near 1e-6. Their quantiles alone would flag images for jitter at
+    # that level, and mark half of any image that has a defect somewhere. The second floor is about
+    # what one pixel at the first becomes in the mean filter.
+    config.threshold = {"floor": 0.1, "score_floor": 1e-3}
     config.score = {"window": 11}
     if preset == "paper":
         config.data.size = 256

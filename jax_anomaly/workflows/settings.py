@@ -37,6 +37,7 @@ _SHARED = {
     "threshold.percentile": 99.5,
     "threshold.false_alarm_rate": 0.05,
     "threshold.floor": None,
+    "threshold.score_floor": None,
     "threshold.value": None,
     "mask.follow_verdict": True,
     "mask.closing": 0,
@@ -56,6 +57,7 @@ _RULES = {
     "threshold.percentile": rules.between(0, 100),
     "threshold.false_alarm_rate": rules.between(0, 1),
     "threshold.floor": rules.optional(rules.NUMBER),
+    "threshold.score_floor": rules.optional(rules.NUMBER),
     "threshold.value": rules.optional(rules.NUMBER),
 }
 

@@ -93,6 +93,7 @@ class Normals:
         image, rate = conformal_threshold(self.scores, settings.false_alarm_rate)
         pixel, typical = (self.pixels.percentile(p) for p in (settings.percentile, 50))
         pixel = pixel if settings.floor is None else max(pixel, settings.floor)
+        image = image if settings.score_floor is None else max(image, settings.score_floor)
         return Thresholds(pixel, image, typical, rate, len(self.scores), self.unit)
 
 

@@ -76,6 +76,13 @@ def test_train_calibrates_again_when_the_validation_images_change(run, data, tin
     assert ja.train(data, run, config=tiny).thresholds.calibrated_on == 19
 
 
+def test_floors_only_raise_thresholds(run):
+    usual = ja.load(run).thresholds
+    raised = ja.load(run, {"threshold.floor": 0.9, "threshold.score_floor": 1e-9}).thresholds
+    assert (raised.pixel, raised.image) == (0.9, usual.image)
+    assert ja.load(run, {"threshold.score_floor": 0.7}).thresholds.image == 0.7
+
+
 def test_a_percentile_replaces_a_fixed_threshold(run):
     ja.calibrate(run, overrides={"threshold.value": 0.5})
     assert ja.load(run, {"threshold.percentile": 90}).thresholds.calibrated_on == 20
