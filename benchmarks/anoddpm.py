@@ -34,10 +34,11 @@ FIGURES = {
     "image AUROC": "image_auroc",
 }
 PAPER = {f"score.{key}": value for key, value in comparison.PLAIN.items()}
+MARGIN = {"score.margin": comparison.DEFAULTS["margin"]}
 SAMPLERS = {
-    "single, no noise, depth 75 (the default)": (1, {}),
+    "single, no noise, depth 50 (the default)": (1, {}),
     "single, no noise, depths 50 and 100": (2, {"score.depth": (50, 100)}),
-    "single, depth 75, 4 draws": (4, {"score.draws": 4}),
+    "single, depth 50, 4 draws": (4, {"score.draws": 4}),
     "single, depth 250, 1 draw": (1, {"score.depth": 250, "score.draws": 1}),
     "strided, depth 250": (4, {"score.sampler": "strided"}),
 }
@@ -47,7 +48,9 @@ class Reconstructed:
     """A sampler's output on the validation and test images, to be scored in several ways."""
 
     def __init__(self, workdir: Path, changes: dict[str, Any]) -> None:
-        self.model = model = ja.load(workdir, changes | {"mask.follow_verdict": False})
+        self.model = model = ja.load(
+            workdir, changes | {"mask.follow_verdict": False, "score.margin": None}
+        )
         test = sorted(evaluation.test_set(model, None).test, key=lambda s: (s.kind != GOOD, s.kind))
         self.normal, self.test = (
             list(progress.counted(model.scorer(part), str(changes), len(part)))
@@ -58,7 +61,9 @@ class Reconstructed:
         self, changes: dict[str, Any], fixed: float | None = None, black: bool = False
     ) -> list[float | None]:
         """With `black`, the images are compared with black in place of their reconstructions."""
-        config, form = settings.resolve(self.model.config, changes), self.model.input_format
+        config, form = settings.resolve(self.model.config, MARGIN, changes), self.model.input_format
+        if not black:
+            config = settings.nest(settings.flatten(config) | self.model.scorer.extra_settings)
         compare = jax.jit(lambda a, b: comparison.compare(config.score, a, b).maps)
 
         def again(scored: Scored) -> Scored:
@@ -96,7 +101,7 @@ def main() -> None:
         {d: Reconstructed(gaussian, {"score.sampler": sampler, "score.depth": d}) for d in depths}
         for sampler, depths in (
             ("chain", args.gaussian_depths),
-            ("single", [75, *args.gaussian_depths]),
+            ("single", [50, *args.gaussian_depths]),
         )
     )
     paper = []
@@ -105,7 +110,7 @@ def main() -> None:
         paper.append(
             best([["Gaussian", name, d, *r.figures(PAPER, fixed)] for d, r in chains.items()])
         )
-    paper.append(["simplex", "default", 75, *default.figures({})])
+    paper.append(["simplex", "default", 50, *default.figures({})])
     paper.append(best([["Gaussian", "default", d, *r.figures({})] for d, r in singles.items()]))
     paper.append(["none", "brightness, default filters", None, *default.figures({}, black=True)])
 

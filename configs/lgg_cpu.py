@@ -15,5 +15,6 @@ def get_config() -> ConfigDict:
     config.noise = {"period": 7.0}
     config.diffusion = {"max_depth": 600, "focus": 1.0}
     config.score = {"residual": "brighter", "bilateral": 4.0, "foreground": 0.1}
+    config.score.update(depth=75, median=3)
     config.mask = {"follow_verdict": False}
     return config

@@ -24,6 +24,7 @@ TINY = {
     "train.warmup_steps": 5,
     "train.log_every": 10,
     "train.checkpoint_every": 30,
+    "score.median": 3,
     "score.bilateral": 0.5,
 }
 

@@ -150,6 +150,16 @@ def test_works_in_a_clu_collection_under_jit():
     assert state.compute()["pixels"] == PixelMetrics.empty().update(maps, masks).compute()
 
 
+@pytest.mark.parametrize("shape", [(30, 20), (4, 30, 20)])
+def test_region_areas_match_scipy(shape):
+    for seed in range(20):
+        mask = np.random.default_rng(seed).random(shape) < 0.002 * seed**1.5
+        labels, _ = ndimage.label(mask, np.ones((3,) * len(shape)))
+        np.testing.assert_array_equal(
+            region_areas(mask), np.bincount(labels.ravel())[labels] * mask
+        )
+
+
 def test_loose_pixels_equal_images():
     maps, masks = scene(9)
     areas = np.stack([region_areas(mask) for mask in masks]).ravel()

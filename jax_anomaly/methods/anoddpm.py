@@ -18,7 +18,7 @@ from jax_anomaly.networks.unet import UNet
 _SCHEDULES = {"linear": diffusion.linear_schedule, "cosine": diffusion.cosine_schedule}
 _PERIODS_PER_SIDE = {"small": 8, "paper": 4}
 _PAPER_DEPTH = (250,)
-_SINGLE_DEPTH = (75,)
+_SINGLE_DEPTH = (50,)
 
 
 def defaults(preset: str) -> ConfigDict:

@@ -8,6 +8,7 @@ from jax_anomaly.methods import rules
 from jax_anomaly.methods.record import Scores
 
 PLAIN = {
+    "margin": None,
     "residual": "squared",
     "median": 1,
     "bilateral": 0.0,
@@ -15,8 +16,9 @@ PLAIN = {
     "foreground": None,
     "erode": 2,
 }
-DEFAULTS = PLAIN | {"median": 3, "bilateral": 3.0}
+DEFAULTS = PLAIN | {"margin": 0.25, "median": 5, "bilateral": 3.0}
 RULES = {
+    "score.margin": rules.optional(rules.POSITIVE),
     "score.residual": rules.one_of(*residuals.BY_NAME),
     "score.median": rules.one_of(1, 3, 5, 7),
     "score.bilateral": rules.Rule(
@@ -29,7 +31,15 @@ RULES = {
 
 
 def compare(settings: ConfigDict, images: Array, reconstructions: Array) -> Scores:
-    """The residual, median filtered, smoothed, and kept to the foreground."""
+    """The residual, median filtered, smoothed, and kept to the foreground.
+
+    `settings.bounds`, which a run adds, is the darkest and the brightest normal image.
+    """
+    # A denoiser finds nothing to remove from an empty frame, so it would pass a missing part.
+    # No normal image is far outside the range that the training images have at that place.
+    if settings.margin is not None and "bounds" in settings:
+        low, high = settings.bounds
+        reconstructions = reconstructions.clip(low - settings.margin, high + settings.margin)
     maps = residuals.BY_NAME[settings.residual](images, reconstructions)
     maps = filters.median(maps, settings.median)
     maps = filters.joint_bilateral(maps, images, settings.bilateral, settings.edge)

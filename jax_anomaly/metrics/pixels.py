@@ -145,10 +145,17 @@ def label_regions(masks: ArrayLike) -> np.ndarray:
 
 def region_areas(mask: np.ndarray) -> np.ndarray:
     """For each pixel of one mask, the area of its region, or 0: what `update_flat` takes."""
-    areas = label_regions(mask[None])[0]
-    inside = areas > 0
-    labels = areas[inside]
-    areas[inside] = np.bincount(labels)[labels]
+    areas = np.zeros(mask.shape, np.int32)
+    # Empty rows separate regions, so one of each run of them is enough.
+    used = mask.any(-1).reshape(-1, mask.shape[-2]).any(0)
+    rows = np.flatnonzero(used | np.roll(used, 1))
+    if len(rows):
+        (columns,) = np.nonzero(mask.reshape(-1, mask.shape[-1]).any(0))
+        part = (..., rows, slice(columns[0], columns[-1] + 1))
+        labels = label_regions(mask[part][None])[0]
+        sizes = np.bincount(labels.ravel()).astype(np.int32)
+        sizes[0] = 0
+        areas[part] = sizes[labels]
     return areas
 
 

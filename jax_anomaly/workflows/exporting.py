@@ -8,7 +8,7 @@ from jax_anomaly import methods
 from jax_anomaly.data import files
 from jax_anomaly.data.outputs import write_atomically
 from jax_anomaly.errors import UserError
-from jax_anomaly.workflows import keys
+from jax_anomaly.workflows import keys, settings
 from jax_anomaly.workflows.model import Model
 
 
@@ -24,6 +24,8 @@ def export(model: Model, out: files.PathLike) -> str:
         raise UserError(f"{path} exists and is not an export: choose another --out")
     thresholds, weights, method = model.thresholds, model.params, methods.get(config.method)
     low, high = (0, 1) if thresholds.unit == "volume" else (form.intensity.low, form.intensity.high)
+
+    config = settings.nest(settings.flatten(config) | model.scorer.extra_settings)
 
     def anomaly_maps(pixels: Array) -> Array:
         """`InputFormat`'s scaling and resizing, which run on the host there, around the method."""

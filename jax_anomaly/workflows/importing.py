@@ -41,7 +41,8 @@ def import_anoddpm(
         if checkpoints.listed(run):
             raise UserError(f"{run.path} holds a run already: give a new folder as --workdir")
         run.start(config, InputFormat(size, channels), data=None, names=None, imported=True)
-        run.write_arrays("data.npz", train=np.zeros(0, np.uint64), mean=blank[0])
+        anything = {"mean": blank[0], "darkest": blank[0] - 1, "brightest": blank[0] + 1}
+        run.write_arrays("data.npz", train=np.zeros(0, np.uint64), **anything)
         run.keep_ignore_mask(config, ignored)
         with checkpoints.Writer(run) as writer:
             writer.save(State(jnp.int32(0), weights, None), None)

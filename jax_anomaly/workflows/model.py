@@ -105,10 +105,10 @@ class Model:
 
     @cached_property
     def scorer(self) -> Scorer:
-        if self.ignored is None:
-            return Scorer(self.config, self.params, self.input_format)
-        typical = self.run.read_arrays("data.npz")["mean"]
-        return Scorer(self.config, self.params, self.input_format, (self.ignored, typical))
+        seen = self.run.read_arrays("data.npz")
+        ignore = None if self.ignored is None else (self.ignored, seen["mean"])
+        bounds = (seen["darkest"][None], seen["brightest"][None])
+        return Scorer(self.config, self.params, self.input_format, ignore, bounds)
 
     @cached_property
     def remembering(self) -> Scorer:

@@ -72,14 +72,15 @@ class _Job:
 class Scorer:
     """`ignore` is a mask of what to leave out, and a typical image to show the network there.
 
-    Maps go into `memo`, if there is one. With `recall` they come from it where they can, and then
-    have an empty reconstruction.
+    `bounds` reach the method as `score.bounds`. Maps go into `memo`, if there is one. With `recall`
+    they come from it where they can, and then have an empty reconstruction.
     """
 
     config: ConfigDict
     weights: Weights
     input_format: views.InputFormat
     ignore: tuple[np.ndarray, np.ndarray] | None = None
+    bounds: tuple[np.ndarray, np.ndarray] | None = None
     memo: MapMemo | None = None
     recall: bool = False
 
@@ -128,6 +129,10 @@ class Scorer:
         maps, reconstructions, _ = zip(*self._results(images), strict=True)
         return np.stack(maps), np.stack(reconstructions)
 
+    @property
+    def extra_settings(self) -> settings.Flat:
+        return {"score.bounds": self.bounds} if self.bounds else {}
+
     def _results(self, squares: Iterable[np.ndarray]) -> Iterator[Any]:
         return sharding.each_image(*self._program, squares, self.config.score.batch_size)
 
@@ -137,7 +142,7 @@ class Scorer:
         flat = settings.flatten(self.config)
         traced = {k: flat.pop(k) for k in methods.get(self.config.method).traced if flat[k]}
         fixed = {k: v for k, v in flat.items() if not k.startswith(_NOT_IN_THE_PROGRAM)}
-        numbers = jax.tree.map(np.asarray, traced)
+        numbers = jax.tree.map(np.asarray, traced | self.extra_settings)
         return _compile(json.dumps(fixed)), sharding.on_local_devices((self.weights, numbers))
 
     def _load(self, sample: Sample) -> _Job:

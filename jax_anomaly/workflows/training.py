@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jax_anomaly import hosts
-from jax_anomaly.data import audit, batches, files, layouts, textures
+from jax_anomaly.data import audit, batches, files, layouts, outline, textures
 from jax_anomaly.data.outputs import exclusive
 from jax_anomaly.data.views import InputFormat
 from jax_anomaly.errors import UserError
@@ -17,7 +17,7 @@ from jax_anomaly.workflows.model import Model
 from jax_anomaly.workflows.run import Run, digest
 from jax_anomaly.workflows.sharding import DataParallel
 
-_VALIDATION_IMAGES = 256
+_VALIDATION_IMAGES, _OUTLINE_IMAGES = 256, 1024
 _MAY_CHANGE = ("train.steps", "train.dispatch_steps", "train.log_every", "train.checkpoint_every")
 
 
@@ -137,9 +137,9 @@ def _fit(
 
     steps = range(-(-_VALIDATION_IMAGES // size))
     validation = [batch(len(trained_on), held_out, step) for step in steps]
-    mean = np.mean(hosts.gather(np.mean([images.mean(0) for images in validation], 0)), 0)
-    run.write_arrays("data.npz", train=trained_on, mean=mean)
     batch_fn = partial(batch, 0, len(trained_on))
+    glance = outline.of(map(batch_fn, range(-(-_OUTLINE_IMAGES // size))))
+    run.write_arrays("data.npz", train=trained_on, **glance)
     extras = {}
     if not checkpoints.listed(run):
         find = partial(textures_for, config, location, validation[0].shape[-1])

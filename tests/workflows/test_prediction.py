@@ -84,6 +84,11 @@ def test_a_fixed_threshold_always_takes_effect(trained, washers, tmp_path, cli):
         assert {row["anomalous"] for row in table(tmp_path / "predictions.csv")} == {verdict}
 
 
+def test_an_empty_frame_is_anomalous(trained):
+    frames = [np.full((40, 40), level, np.uint8) for level in (0, 128, 255)]
+    assert ja.load(trained).predict(frames).anomalous.all()
+
+
 def test_a_moved_run_gives_the_same_results(run, trained, washers, tmp_path):
     moved = shutil.move(run, tmp_path / "some where [else]")
     scores = (ja.load(folder).predict(washers / "test/chip").score for folder in (moved, trained))
