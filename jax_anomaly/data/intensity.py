@@ -70,8 +70,8 @@ class Intensity:
         # An 8-bit export of deeper data has been rescaled in some way that it does not record.
         factors = [self.full_scale / scale, *([] if scale == 255 else [1.0])]
         # First with all of the image in range, and then with all but what may be a strong defect.
-        bulk = np.percentile(thinned(pixels), [10, 90])
-        for (bottom, top), factor in itertools.product([(low, high), bulk], factors):
+        tenth, ninth = np.percentile(thinned(pixels), [10, 90])
+        for (bottom, top), factor in itertools.product([(low, high), (tenth, ninth)], factors):
             within = bottom * factor >= floor and top * factor <= self.high + span
             exact = self.full_scale == 255 and _is_8_bit(pixels, 255 / factor)
             if exact or (within and (high * factor - self.low >= faint or not pixels.any())):

@@ -49,7 +49,7 @@ def evaluate_each(
 ) -> dict[str, Any]:
     """Evaluate every run into `out/NAME`, and write their table and its means into `out`."""
     destination = files.absolute(out or files.absolute(workdir) / "evaluation")
-    blank = figures.summarise([], None) | {"synthetic": False}
+    blank: dict[str, Any] = figures.summarise([], None) | {"synthetic": False}
     names, summaries, errors = list(blank["unavailable"]), {}, []
     for name, run in runs_in(workdir).items():
         progress.note(f"category {name}")
