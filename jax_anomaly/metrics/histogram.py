@@ -8,7 +8,7 @@ bins, so the counts do not depend on the order or grouping of the scores.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -38,20 +38,26 @@ def empty(rows: int) -> Histogram:
     return Histogram(jnp.full(PAGES, _NO_KEY, jnp.int32), jnp.zeros(PAGES, jnp.int32), low, high)
 
 
-def locate(histogram: Histogram, scores: Array, valid: Array) -> tuple[Histogram, Array]:
-    """Widen the histogram to hold the valid ones of flat `scores`, and give each one's bin."""
-    size = jnp.abs(scores)
-    part = (size >= 0.5).astype(jnp.int32) + (size >= 1)
-    page = jnp.where(scores < 0, 3, 0) + part
-    key = jax.lax.bitcast_convert_type(jnp.where(part == 1, 1 - size, size), jnp.int32)
-    members = [valid & (page == p) for p in range(PAGES)]
-    histogram = _widen(
-        histogram,
-        jnp.stack([jnp.where(member, key, _NO_KEY).min() for member in members]),
-        jnp.stack([jnp.where(member, key, 0).max() for member in members]),
-    )
+def cover(histogram: Histogram, scores: Array, valid: Array) -> Histogram:
+    """Widen the histogram to hold the valid ones of (blocks, n) `scores`."""
+
+    def extend(ends: tuple[Array, Array], block: tuple[Array, Array]) -> tuple[Any, None]:
+        page, key = _address(block[0])
+        page = jnp.where(block[1], page, PAGES)
+        return (
+            ends[0].at[page].min(key, mode="drop"),
+            ends[1].at[page].max(key, mode="drop"),
+        ), None
+
+    ends, _ = jax.lax.scan(extend, (histogram.smallest, histogram.largest), (scores, valid))
+    return _widen(histogram, *ends)
+
+
+def bins(histogram: Histogram, scores: Array) -> Array:
+    """The bin of each score that the histogram covers."""
+    page, key = _address(scores)
     shift = jax.lax.select_n(page, *(jnp.broadcast_to(s, key.shape) for s in _shifts(histogram)))
-    return histogram, page * BINS + ((key >> shift) & (BINS - 1))
+    return page * BINS + ((key >> shift) & (BINS - 1))
 
 
 def add(histogram: Histogram, counts: Sequence[Array]) -> Histogram:
@@ -79,6 +85,14 @@ def to_host(histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
     order = np.argsort(-scores, kind="stable")
     counts = (high[:, used].astype(np.int64) << _LIMB) + low[:, used]
     return scores[order], counts[:, order]
+
+
+def _address(scores: Array) -> tuple[Array, Array]:
+    """Each score's page and key."""
+    size = jnp.abs(scores)
+    part = (size >= 0.5).astype(jnp.int32) + (size >= 1)
+    key = jax.lax.bitcast_convert_type(jnp.where(part == 1, 1 - size, size), jnp.int32)
+    return jnp.where(scores < 0, 3, 0) + part, key
 
 
 @jax.jit

@@ -17,6 +17,7 @@ from jax_anomaly.metrics.curves import Curve
 # pixels drift by a percent, while a chunk of digits is exact in 32 bits.
 _DIGITS = (0, 11, 22)
 CHUNK = 2**21
+_BLOCK = 2**16  # pixels at a time, so that what is derived from them stays in the cache
 
 
 @flax.struct.dataclass
@@ -82,23 +83,27 @@ class PixelMetrics(clu.metrics.Metric):
 
         `areas` is 0 for a normal pixel, else the area of its region, or -1 if that is unknown.
         """
+        pixels = (scores, areas, valid)
         if len(scores) > CHUNK:
-            parts = (scores, areas, valid)
-            chunks = [jnp.pad(a, (0, -len(a) % CHUNK)).reshape(-1, CHUNK) for a in parts]
+            chunks = _blocks(pixels, CHUNK)
             return jax.lax.scan(lambda m, chunk: (m.update_flat(*chunk), None), self, chunks)[0]
-        is_nan = jnp.isnan(scores)
-        counts, index = histogram.locate(self.counts, scores, valid & ~is_nan)
-        size = histogram.SIZE
-        side = jnp.where(valid, index + size * (areas != 0), 2 * size)
-        sides = jnp.zeros(2 * size, jnp.uint32).at[side].add(1, mode="drop")
+        scores, areas, valid = _blocks(pixels, _BLOCK)
+        counts, size = histogram.cover(self.counts, scores, valid), histogram.SIZE
 
-        area = jnp.maximum(areas, 1).astype(jnp.float32)
-        weight = jnp.round(2.0**31 / area).astype(jnp.uint32)
-        digits = jnp.stack([(weight >> shift) & 2047 for shift in _DIGITS], axis=1)
-        in_region = jnp.where(valid & (areas > 0), index, size)
-        sums = jnp.zeros((size, len(_DIGITS)), jnp.uint32).at[in_region].add(digits, mode="drop")
+        def count(tables: tuple[Array, Array], block: list[Array]) -> tuple[Any, None]:
+            scores, areas, valid = block
+            index = histogram.bins(counts, scores)
+            side = jnp.where(valid, index + size * (areas != 0), 2 * size)
+            weight = jnp.round(2.0**31 / jnp.maximum(areas, 1).astype(jnp.float32))
+            digits = (weight.astype(jnp.uint32)[:, None] >> np.uint32([_DIGITS])) & 2047
+            in_region = jnp.where(valid & (areas > 0), index, size)
+            sums = tables[1].at[in_region].add(digits, mode="drop")
+            return (tables[0].at[side].add(1, mode="drop"), sums), None
+
+        tables = jnp.zeros(2 * size, jnp.uint32), jnp.zeros((size, len(_DIGITS)), jnp.uint32)
+        (sides, sums), _ = jax.lax.scan(count, tables, [scores, areas, valid])
         counts = histogram.add(counts, [*sides.reshape(2, size), *sums.T])
-        return PixelMetrics(counts, self.saw_nan | (valid & is_nan).any())
+        return PixelMetrics(counts, self.saw_nan | (valid & jnp.isnan(scores)).any())
 
     @jax.jit
     def merge(self, other: "PixelMetrics") -> "PixelMetrics":
@@ -157,6 +162,10 @@ def region_areas(mask: np.ndarray) -> np.ndarray:
         sizes[0] = 0
         areas[part] = sizes[labels]
     return areas
+
+
+def _blocks(arrays: tuple[Array, ...], size: int) -> list[Array]:
+    return [jnp.pad(a, (0, -len(a) % size)).reshape(-1, size) for a in arrays]
 
 
 def _squeezed(array: Array) -> list[int]:
