@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
@@ -145,9 +144,8 @@ def _hashed_gradients(seeds: Array) -> GradientFn:
         long_axis = (((bits >> 13) & 0xFFFF) * 3) >> 16
 
         def component(axis: int) -> Array:
-            length = jnp.where(long_axis == axis, *np.float32([11, 4]).view(np.uint32))
-            sign = (bits << (2 - axis)) & np.uint32(2**31)
-            return jax.lax.bitcast_convert_type(length | sign, jnp.float32)
+            length = jnp.where(long_axis == axis, jnp.float32(11), jnp.float32(4))
+            return jnp.where((bits >> (29 + axis)) & 1 == 1, -length, length)
 
         return component(0), component(1), component(2)
 

@@ -53,8 +53,11 @@ def _unpickle(path: Path) -> Any:
     except ImportError:
         raise UserError('reading a checkpoint needs PyTorch: pip install ".[torch]"') from None
     # `args` is a defaultdict(str), which the restricted loader will fill only as a plain dict.
-    harmless = [(lambda factory: {}, "collections.defaultdict"), (object(), "builtins.str")]
-    with path.open("rb") as stream, torch.serialization.safe_globals(harmless):  # type: ignore
+    harmless: list[Any] = [
+        (lambda factory: {}, "collections.defaultdict"),
+        (object(), "builtins.str"),
+    ]
+    with path.open("rb") as stream, torch.serialization.safe_globals(harmless):
         try:
             return torch.load(stream, map_location="cpu", weights_only=True)
         except Exception as error:  # pickle, zip and torch each have their own

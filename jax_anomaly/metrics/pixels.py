@@ -95,7 +95,7 @@ class PixelMetrics(clu.metrics.Metric):
             index = histogram.bins(counts, scores)
             side = jnp.where(valid, index + size * (areas != 0), 2 * size)
             weight = jnp.round(2.0**31 / jnp.maximum(areas, 1).astype(jnp.float32))
-            digits = (weight.astype(jnp.uint32)[:, None] >> np.uint32([_DIGITS])) & 2047
+            digits = (weight.astype(jnp.uint32)[:, None] >> np.array([_DIGITS], np.uint32)) & 2047
             in_region = jnp.where(valid & (areas > 0), index, size)
             sums = tables[1].at[in_region].add(digits, mode="drop")
             return (tables[0].at[side].add(1, mode="drop"), sums), None
