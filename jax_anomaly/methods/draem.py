@@ -31,6 +31,7 @@ def defaults(preset: str) -> ConfigDict:
     # that level, and mark half of any image that has a defect somewhere. The second floor is about
     # what one pixel at the first becomes in the mean filter.
     config.threshold = {"floor": 0.1, "score_floor": 1e-3}
+    config.mask = {"peak_share": 0.0}
     config.score = {"window": 11}
     if preset == "paper":
         config.data.size = 256

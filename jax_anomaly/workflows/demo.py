@@ -9,7 +9,8 @@ from jax_anomaly.workflows.evaluation import evaluate
 from jax_anomaly.workflows.run import Run
 from jax_anomaly.workflows.training import train
 
-_SETTINGS = {"train.steps": 1200, "train.checkpoint_every": 400}
+# The generated defects are sharp and strong, so their masks can be trimmed hard.
+_SETTINGS = {"train.steps": 1200, "train.checkpoint_every": 400, "mask.peak_share": 0.3}
 
 
 def demo(workdir: files.PathLike, overrides: settings.Overrides = None) -> dict[str, Any]:

@@ -40,6 +40,7 @@ _SHARED = {
     "threshold.score_floor": None,
     "threshold.value": None,
     "mask.follow_verdict": True,
+    "mask.peak_share": 0.05,
     "mask.closing": 0,
     "mask.min_area": 0,
 }
@@ -52,6 +53,7 @@ _RULES = {
     "score.checkpoint": rules.one_of("best", "last"),
     "score.slice_median": rules.one_of(1, 3, 5, 7, 9),
     "score.ignore_mask": rules.optional(rules.TEXT),
+    "mask.peak_share": rules.FRACTION,
     "mask.closing": rules.whole(0, 100),
     "mask.min_area": rules.whole(0),
     "threshold.percentile": rules.between(0, 100),

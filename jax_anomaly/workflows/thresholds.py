@@ -52,9 +52,12 @@ class Thresholds:
 
     def decide(self, scored: Scored, settings: ConfigDict) -> tuple[bool, np.ndarray]:
         """The verdict and the (slices, h, w) mask."""
-        mask = tidy(scored.map > self.pixel, settings.closing, settings.min_area)
-        anomalous = scored.score > self.verdict
-        if self.image is not None and settings.follow_verdict:
+        mask, anomalous = scored.map > self.pixel, scored.score > self.verdict
+        following = self.image is not None and settings.follow_verdict
+        if following and anomalous and settings.peak_share:
+            mask = without_halos(mask, scored.map, self.typical, settings.peak_share)
+        mask = tidy(mask, settings.closing, settings.min_area)
+        if following:
             if not anomalous:
                 mask[:] = False
             elif not mask.any():
@@ -95,6 +98,21 @@ class Normals:
         pixel = pixel if settings.floor is None else max(pixel, settings.floor)
         image = image if settings.score_floor is None else max(image, settings.score_floor)
         return Thresholds(pixel, image, typical, rate, len(self.scores), self.unit)
+
+
+def without_halos(mask: np.ndarray, values: np.ndarray, base: float, share: float) -> np.ndarray:
+    """Keep the pixels that rise above `base` by at least `share` of what their region's peak does.
+
+    A strong defect lifts a wide margin around it over a threshold that was set on normal images.
+    """
+    from jax_anomaly.metrics.pixels import label_regions
+
+    labels, heights = label_regions(mask[None])[0][mask], values[mask] - base
+    peaks = np.zeros(labels.max(initial=0) + 1, heights.dtype)
+    np.maximum.at(peaks, labels, heights)
+    kept = mask.copy()
+    kept[mask] = heights >= share * peaks[labels]
+    return kept
 
 
 def tidy(mask: np.ndarray, closing: int, min_area: int) -> np.ndarray:

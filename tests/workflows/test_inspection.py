@@ -12,7 +12,7 @@ from scipy import ndimage
 import jax_anomaly as ja
 from jax_anomaly.cli import main
 from jax_anomaly.workflows import scoring, settings
-from jax_anomaly.workflows.thresholds import tidy
+from jax_anomaly.workflows.thresholds import tidy, without_halos
 
 
 def table(path):
@@ -151,6 +151,12 @@ def test_closing_only_adds_pixels_even_at_the_border(seed):
     assert (closed >= mask).all()
     expected = ndimage.binary_closing(np.pad(mask[0], 9), np.ones((5, 5)))[9:-9, 9:-9]
     np.testing.assert_array_equal(closed[0], expected)
+
+
+def test_each_region_is_trimmed_by_its_own_peak():
+    values = np.array([[[2, 30, 100, 9, 0, 2, 3, 0]]], np.float32)
+    kept = without_halos(values > 1, values, 0.0, 0.2)
+    assert values[kept].tolist() == [30, 100, 2, 3]
 
 
 def test_small_regions_are_dropped():
