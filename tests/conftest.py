@@ -67,6 +67,12 @@ def tiny():
 
 
 @pytest.fixture(scope="session")
+def smooth():
+    """For comparing trainings: the sign in L1's gradient would amplify rounding differences."""
+    return {"diffusion.loss": "l2", "train.learning_rate": 5e-4}
+
+
+@pytest.fixture(scope="session")
 def tiny_draem():
     shared = {key: value for key, value in TINY.items() if key.startswith(("data.", "train."))}
     model = {"model.reconstructor": (8,), "model.segmenter": (8, 8), "model.fold": 1}

@@ -138,10 +138,10 @@ def _fit(
     steps = range(-(-_VALIDATION_IMAGES // size))
     validation = [batch(len(trained_on), held_out, step) for step in steps]
     batch_fn = partial(batch, 0, len(trained_on))
-    glance = outline.of(map(batch_fn, range(-(-_OUTLINE_IMAGES // size))))
-    run.write_arrays("data.npz", train=trained_on, **glance)
     extras = {}
     if not checkpoints.listed(run):
+        glance = outline.of(map(batch_fn, range(-(-_OUTLINE_IMAGES // size))))
+        run.write_arrays("data.npz", train=trained_on, **glance)
         find = partial(textures_for, config, location, validation[0].shape[-1])
         extras = hosts.leader(find)
     loop.fit(run, config, devices, batch_fn, [devices.batch(x) for x in validation], extras)

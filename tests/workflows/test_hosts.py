@@ -49,10 +49,10 @@ def last_step(workdir):
 
 
 def test_training_survives_a_kill_and_a_sigterm_and_matches_one_process(
-    pod, washers, tiny, tiny_flags, tmp_path
+    pod, washers, tiny, smooth, tmp_path
 ):
-    workdir = tmp_path / "pod"
-    command = ("train", washers, "--workdir", workdir, *tiny_flags)
+    workdir, tiny = tmp_path / "pod", tiny | smooth
+    command = ("train", washers, "--workdir", workdir, *(f"--set={k}={v}" for k, v in tiny.items()))
     workers = pod(*command, "--set=train.steps=5000")
     wait_past(0, workdir, workers)
     workers[1].kill()

@@ -158,18 +158,19 @@ def test_test_images_move_no_threshold(data, trained, tiny, tmp_path):
     assert ja.train(data, tmp_path / "new", config=tiny).thresholds == ja.load(trained).thresholds
 
 
-def test_four_devices_train_and_score_like_one(washers, trained, tiny_flags, spawn, tmp_path):
+def test_four_devices_train_and_score_like_one(washers, trained, tiny, smooth, spawn, tmp_path):
     def on_four(*args):
         process = spawn(*args, JAX_NUM_CPU_DEVICES=4)
         return process.communicate()[0], process.returncode
 
-    command = ("train", washers, "--workdir", tmp_path / "four", *tiny_flags)
+    flags = [f"--set={key}={value}" for key, value in (tiny | smooth).items()]
+    command = ("train", washers, "--workdir", tmp_path / "four", *flags)
     assert "divide over 4 devices: use 8" in on_four(*command, "--set=train.batch_size=6")[0]
     assert on_four(*command)[1] == 0
     inputs = washers / "test/rust"
     np.testing.assert_allclose(
         ja.load(tmp_path / "four").predict(inputs).score,
-        ja.load(trained).predict(inputs).score,
+        ja.train(washers, tmp_path / "one", config=tiny | smooth).predict(inputs).score,
         rtol=1e-3,
     )
     assert on_four("predict", trained, washers / "test", "--out", tmp_path / "out")[1] == 0
