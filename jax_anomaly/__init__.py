@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jax_anomaly import defects, diffusion, filters, metrics, noise, residuals
     from jax_anomaly.errors import UserError
+    from jax_anomaly.workflows.binning import bin
     from jax_anomaly.workflows.calibration import calibrate
+    from jax_anomaly.workflows.comparing import compare
     from jax_anomaly.workflows.evaluation import evaluate
     from jax_anomaly.workflows.model import load
     from jax_anomaly.workflows.sharding import pmap_sampler
@@ -16,7 +18,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "UserError",
+    "bin",
     "calibrate",
+    "compare",
     "defects",
     "diffusion",
     "evaluate",
@@ -32,7 +36,9 @@ __all__ = [
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {
     "UserError": "errors",
+    "bin": "workflows.binning",
     "calibrate": "workflows.calibration",
+    "compare": "workflows.comparing",
     "evaluate": "workflows.evaluation",
     "load": "workflows.model",
     "pmap_sampler": "workflows.sharding",

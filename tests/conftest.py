@@ -9,24 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from tests import tiny_methods
+
+os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
-TINY = {
-    "data.size": 16,
-    "model.width": 16,
-    "model.multipliers": (1,),
-    "model.fold": 2,
-    "train.steps": 60,
-    "train.batch_size": 8,
-    "train.warmup_steps": 5,
-    "train.log_every": 10,
-    "train.checkpoint_every": 30,
-    "score.median": 3,
-    "score.bilateral": 0.5,
-}
+TINY = tiny_methods.ANODDPM
 
 
 def pytest_configure(config):
@@ -74,9 +65,19 @@ def smooth():
 
 @pytest.fixture(scope="session")
 def tiny_draem():
-    shared = {key: value for key, value in TINY.items() if key.startswith(("data.", "train."))}
-    model = {"model.reconstructor": (8,), "model.segmenter": (8, 8), "model.fold": 1}
-    return {"method": "draem", **shared, **model, "train.learning_rate": 0.01, "score.window": 3}
+    return tiny_methods.DRAEM
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """A folder with a DINOv2 of random weights, too small to be of any use."""
+    return tiny_methods.write_backbone(tmp_path_factory.mktemp("backbone"))
+
+
+@pytest.fixture(scope="session")
+def tiny_settings(backbone):
+    """For each method, by name."""
+    return tiny_methods.settings(backbone)
 
 
 @pytest.fixture(scope="session")

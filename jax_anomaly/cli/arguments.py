@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from jax_anomaly import __version__
 
 _DATA = "a folder of normal images or volumes, an MVTec-style folder, .npy, .npz or tfds:NAME"
+_METHODS = "anoddpm (the default), features, draem, alocc, fanogan, pca, ppca, vae or rdae"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,7 +37,7 @@ def parser() -> argparse.ArgumentParser:
 
     def recipe(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("data", metavar="DATA", help=_DATA)
-        sub.add_argument("--method", help="anoddpm (the default) or draem")
+        sub.add_argument("--method", help=_METHODS)
         sub.add_argument("--preset", help="small (the default) or paper")
         sub.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
 
@@ -86,11 +87,25 @@ def parser() -> argparse.ArgumentParser:
     )
     out(sub, "RUN/sweeps/SETTING")
 
-    sub = command("sample", "generate images from pure noise", on_run=True)
+    sub = command("sample", "generate images", on_run=True)
     out(sub)
     sub.add_argument("--count", metavar="N", type=int, default=16, help="default: 16")
     sub.add_argument("--steps", metavar="N", type=int, help="passes; default: the whole chain")
     sub.add_argument("--seed", metavar="N", type=int, default=0, help="default: 0")
+    sub.add_argument("--temperature", metavar="T", type=float, help="scales the codes; default: 1")
+
+    sub = command("compare", "measure several runs side by side")
+    sub.add_argument("runs", metavar="RUN", nargs="+", help="run folders")
+    sub.add_argument("--data", metavar="DATA", help="default: each run's own data")
+    out(sub, "comparison")
+
+    sub = command("bin", "shrink noisy images with a network trained on those images alone")
+    sub.add_argument("input", metavar="INPUT", help="an image, a stack or a folder of these")
+    sub.add_argument("--out", metavar="OUTPUT", required=True, help="a file, or a folder")
+    sub.add_argument("--factor", type=int, choices=(2, 4), help="default: 2, or the saved run's")
+    sub.add_argument("--workdir", metavar="RUN", help="keep the network here, or use the one here")
+    sub.add_argument("--preset", help="small (the default) or paper")
+    sub.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
 
     sub = command("animate", "make a GIF of an image being noised and denoised", on_run=True)
     sub.add_argument("image", metavar="IMAGE")

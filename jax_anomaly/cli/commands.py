@@ -94,7 +94,27 @@ def sweep(args: Namespace) -> None:
 def sample(args: Namespace) -> None:
     from jax_anomaly.workflows.showing import sample
 
-    _say(sample(_load(args), args.out, args.count, args.steps, args.seed))
+    _say(sample(_load(args), args.out, args.count, args.steps, args.seed, args.temperature))
+
+
+def compare(args: Namespace) -> None:
+    from jax_anomaly.workflows.comparing import compare
+
+    out = args.out or "comparison"
+    summaries = compare(args.runs, out, args.data, settings.parse(args.set))
+    if any(summary["synthetic"] for summary in summaries.values()):
+        _say("on synthetic data:")
+    _print_table("run", summaries, (*_HEADLINES, "training_seconds", "images_per_second"))
+    _say(files.absolute(out) / "report.html")
+
+
+def bin(args: Namespace) -> None:
+    from jax_anomaly.workflows.binning import bin_files
+
+    stated = settings.from_file(args.config) if args.config else {}
+    stated |= ({"preset": args.preset} if args.preset else {}) | settings.parse(args.set)
+    for path in bin_files(args.input, args.out, args.factor, args.workdir, stated):
+        _say(path)
 
 
 def animate(args: Namespace) -> None:
@@ -148,17 +168,21 @@ def _print_model(model: Any) -> None:
         )
 
 
+def _print_table(heading: str, rows: dict[str, Any], columns: tuple[str, ...]) -> None:
+    width = max(map(len, [*rows, heading])) + 2
+    _say(heading.ljust(width) + "  ".join(columns))
+    for title, row in rows.items():
+        shown = {
+            k: f"{row[k]:.{3 if k in _HEADLINES else 1}f}" for k in columns if row[k] is not None
+        }
+        _say(title.ljust(width) + "  ".join(shown.get(k, "n/a").rjust(len(k)) for k in columns))
+
+
 def _print_summary(summary: dict[str, Any], out: str) -> None:
     if summary["synthetic"]:
         _say("on synthetic data:")
     if categories := summary.get("categories"):
-        width = max(map(len, [*categories, "category"])) + 2
-        _say("category".ljust(width) + "  ".join(_HEADLINES))
-        for title, row in [*categories.items(), ("mean", summary)]:
-            cells = (
-                ("n/a" if row[k] is None else f"{row[k]:.3f}").rjust(len(k)) for k in _HEADLINES
-            )
-            _say(title.ljust(width) + "  ".join(cells))
+        _print_table("category", {**categories, "mean ": summary}, _HEADLINES)
     for name in () if categories else _HEADLINES:
         value = summary[name]
         shown = f"n/a ({summary['unavailable'][name]})" if value is None else f"{value:.3f}"

@@ -1,6 +1,8 @@
 """One file or array to its pixel values, upright and at full depth."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import imagecodecs
@@ -36,8 +38,19 @@ def read(source: files.File | np.ndarray, name: str, labels: bool = False) -> Sc
 
     `labels` is for masks: NaN counts as 0, and transparency as background.
     """
-    try:
+    with faults_of(name):
         scan = _decode(source, labels)
+        if labels and scan.pixels.dtype.kind == "f":
+            scan = Scan(np.nan_to_num(scan.pixels), scan.geometry)
+        require_numbers(scan.pixels)
+    return scan
+
+
+@contextmanager
+def faults_of(name: str) -> Iterator[None]:
+    """Whatever goes wrong while reading becomes a `UserError` that starts with the name."""
+    try:
+        yield
     except UserError as error:
         raise UserError(f"{name} {error}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -46,21 +59,20 @@ def read(source: files.File | np.ndarray, name: str, labels: bool = False) -> Sc
         raise UserError(f"{name} is not a readable image: replace or remove it") from None
     except Exception as error:  # each decoder has exceptions of its own for a damaged file
         raise UserError(f"{name} cannot be read ({reason(error)}): replace or remove it") from error
-    pixels = scan.pixels
-    if pixels.dtype.kind not in "buif" or not pixels.size:
-        raise UserError(f"{name} has no real-valued pixels: it is {pixels.dtype}, {pixels.shape}")
+
+
+def require_numbers(pixels: np.ndarray) -> None:
+    if pixels.dtype.kind not in "uif" or not pixels.size:
+        raise UserError(f"has no real-valued pixels: it is {pixels.dtype}, {pixels.shape}")
     if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
-        if labels:
-            return Scan(np.nan_to_num(pixels), scan.geometry)
         count = np.count_nonzero(~np.isfinite(pixels))
-        raise UserError(f"{name} has {count} NaN or infinite values: fill them in first")
-    return scan
+        raise UserError(f"has {count} NaN or infinite values: fill them in first")
 
 
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS:,} pixels: crop, split or shrink it"
 
 
-def _limit(*sides: int) -> None:
+def limit(*sides: int) -> None:
     if math.prod(sides) > MAX_PIXELS:
         raise UserError(_TOO_LARGE)
 
@@ -71,15 +83,15 @@ def _decode(source: files.File | np.ndarray, labels: bool) -> Scan:
     elif files.is_volume(source.name):
         with files.local(source) as path:
             image = volumes.open_volume(path)
-            _limit(*image.shape)
+            limit(*image.shape)
             return Scan(*volumes.to_slices(image))
     elif files.suffix(source.name) in files.TIFF_SUFFIXES:
         pixels = _tiff(source, labels)
     else:
-        pixels = _picture(source, labels)
+        pixels = picture(source, labels)
     if pixels.ndim not in (2, 3) or (pixels.ndim == 3 and not 1 <= pixels.shape[2] <= 4):
         raise UserError(f"has shape {pixels.shape}: expected (height, width[, 1 to 4 channels])")
-    _limit(*pixels.shape[:2])
+    limit(*pixels.shape[:2])
     pixels = np.atleast_3d(pixels.astype(pixels.dtype.newbyteorder("="), copy=False))
     if pixels.dtype == bool:
         pixels = pixels * np.uint8(255)
@@ -100,9 +112,10 @@ def _over_black(colour: np.ndarray, alpha: np.ndarray, labels: bool) -> np.ndarr
     return shown if colour.dtype.kind == "f" else shown.round().astype(colour.dtype)
 
 
-def _picture(path: files.File, labels: bool) -> np.ndarray:
+def picture(path: files.File, labels: bool = False) -> np.ndarray:
+    """Upright, and with its transparency if it has any."""
     with path.open("rb") as stream, Image.open(stream) as image:
-        _limit(*image.size)
+        limit(*image.size)
         if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):
             pixels = imagecodecs.png_decode(path.read_bytes())  # Pillow keeps only 8 of the bits
         elif image.mode.startswith(("I", "F")):
@@ -124,7 +137,7 @@ def _palette_labels(indices: np.ndarray, colours: np.ndarray) -> np.ndarray:
 def _tiff(path: files.File, labels: bool) -> np.ndarray:
     with path.open("rb") as stream, tifffile.TiffFile(stream, name=path.name) as tiff:
         page = tiff.pages.first
-        _limit(page.imagelength, page.imagewidth)
+        limit(page.imagelength, page.imagewidth)
         series = tiff.series[0]
         pages = max(series.size // page.size, sum(p.shape == page.shape for p in tiff.pages))
         if pages > 1:
@@ -132,7 +145,7 @@ def _tiff(path: files.File, labels: bool) -> np.ndarray:
         kinds = tifffile.PHOTOMETRIC
         if page.photometric not in (kinds.MINISBLACK, kinds.RGB):  # palette, CMYK, inverted...
             if page.photometric != kinds.MINISWHITE or page.bitspersample <= 8:
-                return _picture(path, labels)
+                return picture(path, labels)
             pixels = np.invert(page.asarray())
         else:
             pixels = page.asarray()

@@ -22,6 +22,7 @@ SUFFIXES = PICTURE_SUFFIXES + TIFF_SUFFIXES + VOLUME_SUFFIXES
 
 RUN_FILE = "anomaly_run.json"  # marks a run folder
 MANIFEST = ".jax-anomaly-outputs.json"  # lists the results that were written into a folder
+COMPARISON = ".comparison.png"  # ends the name of `bin`'s picture
 _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 
 PathLike = str | os.PathLike[str]
@@ -136,7 +137,8 @@ def _walk(
     real = absolute(folder)
     if real in above:  # a link to a folder that contains it
         return
-    results |= {prefix + name for names in written_files(folder).values() for name in names}
+    for index, names in written_files(folder).items():  # binned images are data, unlike the rest
+        results |= {prefix + name for name in ([index] if index.endswith(COMPARISON) else names)}
     for entry in _entries(folder):
         name = prefix + entry.name
         if suffix(name) or not entry.is_dir():

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image
@@ -15,6 +16,7 @@ from jax_anomaly.data.samples import Sample
 from jax_anomaly.errors import UserError
 
 _LUMA = (0.299, 0.587, 0.114)
+_OWN_SIZES = (4, 64)
 
 
 @dataclass(frozen=True)
@@ -31,24 +33,31 @@ class InputFormat:
 
     @classmethod
     def fit(
-        cls, samples: Sequence[Sample], size: int, channels: int | None = None, tile: bool = False
+        cls,
+        samples: Sequence[Sample],
+        size: int | None,
+        channels: int | None = None,
+        tile: bool = False,
     ) -> "InputFormat":
         """Find the intensity range, and whether there is colour, from up to 128 of the samples.
 
-        Unreadable ones are passed over here: reading the set names them.
+        With no `size`, small images keep their own. Unreadable ones are passed over here: reading
+        the set names them.
         """
 
-        def glance(sample: Sample) -> tuple[Levels, bool] | None:
+        def glance(sample: Sample) -> tuple[Levels, bool, int] | None:
             try:
-                pixels = thinned(sample.read().pixels)
+                scan = sample.read()
             except UserError:
                 return None
-            return Levels.of(pixels), bool((pixels != pixels[..., :1]).any())
+            pixels = thinned(scan.pixels)
+            return Levels.of(pixels), bool((pixels != pixels[..., :1]).any()), max(scan.shape)
 
         images = [sample for sample in samples if not sample.is_volume]
         seen = list(filter(None, ahead(glance, images[:: 1 + len(images) // 129])))
-        channels = channels or (3 if any(colour for _, colour in seen) else 1)
-        return cls(size, channels, tile, Intensity.fit([levels for levels, _ in seen]))
+        levels, colours, sides = zip(*seen, strict=True) if seen else ((), (), _OWN_SIZES)
+        size = size or int(np.clip(max(sides), *_OWN_SIZES))
+        return cls(size, channels or (3 if any(colours) else 1), tile, Intensity.fit(levels))
 
     def prepare(self, scan: Scan, name: str) -> np.ndarray:
         """(slices, h, w, channels) in [-1, 1]: resized, or for tiling at least `size` a side."""
@@ -118,35 +127,44 @@ def resize_all(stack: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return resized
 
 
-def windows(shape: tuple[int, ...], size: int) -> Iterator[tuple[int, slice, slice]]:
-    """Squares that cover (slices, h, w), each overlapping its neighbours by at least half."""
-    rows, columns = ([slice(i, i + size) for i in _starts(side, size)] for side in shape[1:3])
+def windows(
+    shape: tuple[int, ...], size: int, overlap: int | None = None
+) -> Iterator[tuple[int, slice, slice]]:
+    """Squares that cover (slices, h, w). Neighbours share at least `overlap`, by default half."""
+    rows, columns = ([slice(i, i + size) for i in _starts(n, size, overlap)] for n in shape[1:3])
     return itertools.product(range(shape[0]), rows, columns)
+
+
+@lru_cache
+def corners(shape: tuple[int, ...], size: int) -> list[tuple[int, int, int]]:
+    """The slice, top and left of each of the `windows`."""
+    return [(z, rows.start, columns.start) for z, rows, columns in windows(shape, size)]
 
 
 class Mosaic:
     """Blends (size, size, c) results. Weights fade out at a window's edge, so no seam shows."""
 
-    def __init__(self, shape: tuple[int, ...], size: int) -> None:
+    def __init__(self, shape: tuple[int, ...], size: int, overlap: int | None = None) -> None:
         self.values = np.zeros(shape, np.float32)
-        self._fades = [_fades(side, size) for side in shape[1:3]]
+        self._fades = [_fades(side, size, overlap) for side in shape[1:3]]
 
     def add(self, window: tuple[int, slice, slice], values: np.ndarray) -> None:
         weights = np.outer(self._fades[0][window[1].start], self._fades[1][window[2].start])
         self.values[window] += values * weights[..., None]
 
 
-def _starts(side: int, size: int) -> list[int]:
-    count = 1 - (size - side) // max(size // 2, 1)
+@lru_cache
+def _starts(side: int, size: int, overlap: int | None) -> list[int]:
+    count = 1 - (size - side) // max(size // 2 if overlap is None else size - overlap, 1)
     return np.linspace(0, side - size, count).round().astype(int).tolist()
 
 
-def _fades(side: int, size: int) -> dict[int, np.ndarray]:
+def _fades(side: int, size: int, overlap: int | None) -> dict[int, np.ndarray]:
     """The weights of each window along one axis. They sum to 1 at every pixel."""
     if side == size:
         return {0: np.ones(size, np.float32)}
     bell = np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2
-    starts, total = _starts(side, size), np.zeros(side)
+    starts, total = _starts(side, size, overlap), np.zeros(side)
     for start in starts:
         total[start : start + size] += bell
     return {start: (bell / total[start : start + size]).astype(np.float32) for start in starts}

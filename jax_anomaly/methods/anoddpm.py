@@ -104,9 +104,7 @@ def step(
     key: Array, config: ConfigDict, state: State, images: Array
 ) -> tuple[State, dict[str, Array]]:
     def loss_fn(key: Array, params: Weights, images: Array) -> dict[str, Array]:
-        augment_key, loss_key = jax.random.split(key)
-        varied = augment.apply(augment_key, config.augment, images)
-        return {"loss": validate(loss_key, config, params, varied)}
+        return {"loss": validate(key, config, params, images)}
 
     return descent.step(key, config.train, state, images, loss_fn)
 

@@ -1,5 +1,6 @@
 """From a reconstruction to an anomaly map: the settings of every reconstruction method."""
 
+import jax.numpy as jnp
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
@@ -28,13 +29,29 @@ RULES = {
     "score.foreground": rules.optional(rules.FRACTION),
     "score.erode": rules.whole(0, 64),
 }
+# For the methods that squeeze a whole image into one vector.
+WHOLE_IMAGE = {
+    "data": {"size": None},
+    "score": PLAIN | {"median": 3, "bilateral": 2.0, "by": "error", "batch_size": 32},
+}
 
 
-def compare(settings: ConfigDict, images: Array, reconstructions: Array) -> Scores:
+def whole_image_rules(*own_scores: str) -> dict[str, rules.Rule]:
+    return RULES | {
+        "data.size": rules.optional(rules.whole(4, 4096)),
+        "score.by": rules.one_of(*own_scores, "error", "peak"),
+    }
+
+
+def compare(settings: ConfigDict, images: Array, reconstructions: Array, **own: Array) -> Scores:
     """The residual, median filtered, smoothed, and kept to the foreground.
 
     `settings.bounds`, which a run adds, is the darkest and the brightest normal image.
+    `settings.by` chooses an image's score: the map's `peak`, the mean squared `error`, or one of
+    the method's `own`, each (b,).
     """
+    own["error"] = residuals.squared(images, reconstructions).mean((1, 2))
+    chosen = own.get(settings.get("by", "peak"))
     # A denoiser finds nothing to remove from an empty frame, so it would pass a missing part.
     # No normal image is far outside the range that the training images have at that place.
     if settings.margin is not None and "bounds" in settings:
@@ -46,4 +63,5 @@ def compare(settings: ConfigDict, images: Array, reconstructions: Array) -> Scor
     if settings.foreground is not None:
         lit = filters.median(images.mean(-1), 3) > 2 * settings.foreground - 1
         maps = maps * filters.erode(filters.fill(lit), settings.erode)
-    return Scores(maps, reconstructions)
+    evidence = None if chosen is None else jnp.broadcast_to(chosen[:, None, None], maps.shape)
+    return Scores(maps, reconstructions, evidence)

@@ -19,6 +19,7 @@ DEFAULTS = {
     "decay_steps": 1000,
     "drops": (),
     "weight_decay": 0.01,
+    "beta1": 0.9,
     "beta2": 0.99,
     "clip_norm": 1.0,
     "ema": 0.998,
@@ -36,6 +37,7 @@ RULES = {
     "train.learning_rate": rules.POSITIVE,
     "train.warmup_steps": rules.whole(0),
     "train.decay_steps": rules.optional(rules.whole(1)),
+    "train.beta1": rules.Rule("from 0 to below 1", lambda v: rules.FRACTION.accepts(v) and v < 1),
     "train.beta2": rules.between(0, 1),
     "train.clip_norm": rules.optional(rules.POSITIVE),
     "train.ema": rules.FRACTION,
@@ -81,6 +83,28 @@ def step(
     return State(state.step + 1, average, training), losses
 
 
+def init_each(settings: ConfigDict, **networks: Weights) -> State:
+    """The state of several networks, each with an optimiser and a count of steps of its own."""
+    states = {name: init(settings, params) for name, params in networks.items()}
+    training = {name: s.training | {"step": s.step} for name, s in states.items()}
+    return State(jnp.zeros((), jnp.int32), networks, training)
+
+
+def step_one(
+    key: Array, settings: ConfigDict, state: State, name: str, images: Array, loss_fn: LossFn
+) -> tuple[State, dict[str, Array]]:
+    """`step` for one network of `init_each`. It leaves `state.step` to the caller."""
+    own = State(state.training[name]["step"], state.weights[name], state.training[name])
+    own, losses = step(key, settings, own, images, loss_fn)
+    training = state.training | {name: own.training | {"step": own.step}}
+    return State(state.step, state.weights | {name: own.weights}, training), losses
+
+
+def current(state: State) -> Weights:
+    """The weights of `init_each` as they are, before averaging."""
+    return {name: own["params"] for name, own in state.training.items() if name in state.weights}
+
+
 def _optimizer(settings: ConfigDict) -> Any:
     import optax  # here, so that scoring does not pay for the import
 
@@ -93,5 +117,5 @@ def _optimizer(settings: ConfigDict) -> Any:
 
     return optax.chain(
         optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(),
-        optax.adamw(rate, b2=settings.beta2, weight_decay=settings.weight_decay),
+        optax.adamw(rate, settings.beta1, settings.beta2, weight_decay=settings.weight_decay),
     )

@@ -79,9 +79,7 @@ def step(
     key: Array, config: ConfigDict, state: State, images: Array
 ) -> tuple[State, dict[str, Array]]:
     def loss_fn(key: Array, params: Weights, images: Array) -> dict[str, Array]:
-        augment_key, defect_key = jax.random.split(key)
-        varied = augment.apply(augment_key, config.augment, images)
-        return _losses(defect_key, config, params, varied, state.training["textures"])
+        return _losses(key, config, params, images, state.training["textures"])
 
     return descent.step(key, config.train, state, images, loss_fn)
 

@@ -1,9 +1,10 @@
 """What a method is: a record of pure functions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
@@ -45,11 +46,41 @@ class Diffusion(NamedTuple):
     chain_depth: int
 
 
+class Latent(NamedTuple):
+    """`encode(config, weights, images)` gives (b, d); `decode(config, weights, codes, shape)`.
+
+    If it is `generative`, decoding standard normal codes gives new images.
+    """
+
+    encode: Callable[[ConfigDict, Weights, Array], Array]
+    decode: Callable[[ConfigDict, Weights, Array, tuple[int, ...]], Array]
+    generative: bool
+
+
+class Squares(NamedTuple):
+    """The training set as network input, in which a volume or a tiled image is several squares.
+
+    Attributes:
+        shape: (h, w, c).
+        files: the number of the training file that each square comes from.
+        batches: starts a pass over all of them, as images and their numbers. Padding has -1.
+    """
+
+    shape: tuple[int, ...]
+    files: np.ndarray
+    batches: Callable[[], Iterator[tuple[Array, Array]]]
+
+
+def _absent(*_: Any) -> NoReturn:
+    raise TypeError("a method needs `score`, and either `fit` or `init`, `step` and `validate`")
+
+
 @dataclass(frozen=True)
 class Method:
     """Functions take the key, the config, the state or weights, and (b, h, w, c) images.
 
-    If a method has the setting `train.textures`, `init` and `preview` also take those images.
+    A method has either `init`, `step` and `validate`, or else `fit`. If it has the setting
+    `train.textures`, `init` and `preview` also take those images.
 
     Attributes:
         defaults: a preset's name -> the settings that it adds to the shared ones, or changes.
@@ -63,16 +94,34 @@ class Method:
         check: raises `UserError` for settings that do not go together.
         traced: numeric settings that reach `score` as arrays, and so change without compiling.
         diffusion: the model's parts, if it is a diffusion model.
+        fit: the weights in closed form.
+        converged: whether to stop before `train.steps`.
+        per_square: the state has something for each square of the training set. `init` also takes
+            `count`, and `step` the numbers of its squares.
+        latent: how images become vectors and back, if they do.
+        without: the weights without the training files that a boolean array marks. With it, all
+            files are trained on, and calibration leaves one out at a time.
+        cutoff: the score above which a training image is an outlier, if the method finds those.
+        split: images as their regular and their sparse part.
+        reconstructs: false if `score` gives the images back as their reconstructions.
     """
 
     defaults: Callable[[str], ConfigDict]
-    init: Callable[..., State]
-    step: Callable[[Array, ConfigDict, State, Array], tuple[State, dict[str, Array]]]
-    validate: Callable[[Array, ConfigDict, Weights, Array], Array]
-    score: Callable[[Array, ConfigDict, Weights, Array], Scores]
+    init: Callable[..., State] = _absent
+    step: Callable[..., tuple[State, dict[str, Array]]] = _absent
+    validate: Callable[[Array, ConfigDict, Weights, Array], Array] = _absent
+    score: Callable[[Array, ConfigDict, Weights, Array], Scores] = _absent
     pictures: Callable[[Array, ConfigDict, Weights, Array], Pictures] | None = None
     preview: Callable[..., Pictures] | None = None
     rules: Mapping[str, Rule] = field(default_factory=dict)
     check: Callable[[ConfigDict], None] = lambda config: None
     traced: tuple[str, ...] = ()
     diffusion: Callable[[ConfigDict], Diffusion] | None = None
+    fit: Callable[[Array, ConfigDict, Squares], Weights] | None = None
+    converged: Callable[[ConfigDict, State], Array] | None = None
+    per_square: bool = False
+    latent: Latent | None = None
+    without: Callable[[Weights, np.ndarray], Weights] | None = None
+    cutoff: Callable[[ConfigDict, Weights], float | None] | None = None
+    split: Callable[[ConfigDict, Weights, Array], tuple[Array, Array]] | None = None
+    reconstructs: bool = True

@@ -45,7 +45,7 @@ def after_training(run: Run, split: layouts.Dataset) -> Model:
         return model if same_weights else _make_official(model, official["data"], again)
     if same_weights and official["validation"] == run.facts().get("validation"):
         return model
-    return _make_official(model, split.location, lambda: split.val)
+    return _make_official(model, split.location, partial(normals.without_outliers, run, split.val))
 
 
 def _make_official(model: Model, data: str | None, normal: Callable[[], list[Sample]]) -> Model:

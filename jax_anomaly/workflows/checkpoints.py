@@ -26,11 +26,15 @@ _NOTE = "checkpoints.json"
 
 
 class Checkpoint(NamedTuple):
-    """`id` tells these weights from any others, so that no threshold outlives them."""
+    """`id` tells these weights from any others, so that no threshold outlives them.
+
+    After a `final` one there is nothing to train: it has converged, or is in closed form.
+    """
 
     step: int
     id: str
     validation_loss: float | None
+    final: bool = False
 
 
 def listed(run: Run) -> list[Checkpoint]:
@@ -40,6 +44,10 @@ def listed(run: Run) -> list[Checkpoint]:
         return sorted(Checkpoint(int(f.name), f.name, None) for f in whole if f.name.isdecimal())
     noted = [Checkpoint(**entry) for entry in run.read(_NOTE)["checkpoints"]]
     return [entry for entry in noted if (run.path / _FOLDER / str(entry.step)).exists()]
+
+
+def finished(saved: list[Checkpoint], steps: int) -> bool:
+    return bool(saved) and (saved[-1].final or saved[-1].step >= steps)
 
 
 def choose(saved: list[Checkpoint], which: str) -> Checkpoint:
@@ -93,18 +101,18 @@ class Writer:
         with self._thread:
             self.wait()
 
-    def save(self, state: State, validation_loss: float | None) -> None:
+    def save(self, state: State, validation_loss: float | None, final: bool = False) -> None:
         """`state` must be on the host."""
         self.wait()
         if hosts.is_leader():
-            self._pending = self._thread.submit(self._write, state, validation_loss)
+            self._pending = self._thread.submit(self._write, state, validation_loss, final)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
-    def _write(self, state: State, validation_loss: float | None) -> None:
+    def _write(self, state: State, validation_loss: float | None, final: bool) -> None:
         step, folder = int(state.step), self._run.path / _FOLDER
         parts = {"weights": state.weights}
         if leaves := jax.tree.leaves_with_path(state.training):
@@ -123,7 +131,7 @@ class Writer:
                 f"cannot save a checkpoint in {folder} ({reason(error)}): earlier ones are "
                 "intact; free some space and run the command again"
             ) from error
-        saved = [*self._saved, Checkpoint(step, _content_id(state.weights), validation_loss)]
+        saved = [*self._saved, Checkpoint(step, _content_id(state.weights), validation_loss, final)]
         self._note(sorted({choose(saved, "best"), saved[-1]}))
         self._prune()
 

@@ -97,7 +97,7 @@ def evaluate(
         def write() -> None:
             (folder / "summary.json").write_bytes(json_bytes(summary))
             (folder / "per_image.csv").write_bytes(_table(rows))
-            page = report.evaluation(model, summary, rows, pixels, gallery)
+            page = report.evaluation(model, summary, rows, pixels, gallery, dataset.test)
             (folder / "report.html").write_bytes(page)
 
         hosts.leader(write)

@@ -27,13 +27,16 @@ def export(model: Model, out: files.PathLike) -> str:
 
     config = settings.nest(settings.flatten(config) | model.scorer.extra_settings)
 
-    def anomaly_maps(pixels: Array) -> Array:
+    def anomaly_maps(pixels: Array) -> Array | tuple[Array, Array]:
         """`InputFormat`'s scaling and resizing, which run on the host there, around the method."""
         images = jnp.clip((pixels - low) * (2 / (high - low)), 0, 2) - 1
         square = (pixels.shape[0], form.size, form.size, form.channels)
         images = jax.image.resize(images, square, "linear")
-        maps = method.score(keys.of(config, "score"), config, weights, images).maps
-        return jax.image.resize(maps, pixels.shape[:3], "linear")
+        maps, _, evidence = method.score(keys.of(config, "score"), config, weights, images)
+        maps = jax.image.resize(maps, pixels.shape[:3], "linear")
+        if evidence is None:
+            return maps
+        return maps, jax.image.resize(evidence, pixels.shape[:3], "linear").max((1, 2))
 
     sides = f"{form.size}, {form.size}" if form.tile else "height, width"
     shape = f"batch, {sides}, {form.channels}"
@@ -41,9 +44,12 @@ def export(model: Model, out: files.PathLike) -> str:
     exported = jax.export.export(jax.jit(anomaly_maps), platforms=("cpu", "cuda", "tpu"))(given)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, bytes(exported.serialize()))
+    scores = (
+        " and scores (batch)" if len(exported.out_avals) > 1 else ", whose peaks are the scores"
+    )
     return (
         f"{path}\ninput: float32 ({shape}), black at {low:g} and white at {high:g}\n"
-        f"output: float32 maps (batch, {sides})\n"
+        f"output: float32 maps (batch, {sides}){scores}\n"
         f"pixel threshold {thresholds.pixel!r}, verdict threshold {thresholds.verdict!r}"
     )
 

@@ -3,6 +3,9 @@
 import csv
 import io
 import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -63,6 +66,30 @@ class TrainingLog:
         table = ([row.get(name) for name in columns] for row in self._rows)
         self._run.write_bytes(_CSV, csv_bytes(columns, table))
         self._written = len(self._rows)
+
+
+class Clock:
+    """Training time, and how much of it went on waiting for data."""
+
+    def __init__(self, before: float) -> None:
+        self._before, self._started, self._waited = before, time.perf_counter(), 0.0
+        self._mark = (0, self._started, 0.0)
+
+    def waiting_for(self, batches: Iterator[Any]) -> Iterator[Any]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def seconds(self) -> float:
+        return self._before + time.perf_counter() - self._started
+
+    def rates(self, steps: int) -> dict[str, float]:
+        """Since the last call."""
+        previous, self._mark = self._mark, (steps, time.perf_counter(), self._waited)
+        done, took, waited = (now - then for now, then in zip(self._mark, previous, strict=True))
+        return {"steps_per_second": round(done / took, 2), "input_wait": round(waited / took, 4)}
 
 
 def read(run: Run) -> list[dict[str, float]]:

@@ -2,11 +2,9 @@
 
 import math
 import signal
-import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -20,38 +18,51 @@ from ml_collections import ConfigDict
 from jax_anomaly import hosts, methods
 from jax_anomaly.data.batches import pipeline
 from jax_anomaly.errors import UserError
-from jax_anomaly.methods.record import State
+from jax_anomaly.methods import augment
+from jax_anomaly.methods.record import Squares, State, Weights
 from jax_anomaly.workflows import checkpoints, keys, pictures, progress
-from jax_anomaly.workflows.logs import TrainingLog
+from jax_anomaly.workflows.logs import Clock, TrainingLog
 from jax_anomaly.workflows.run import Run
 from jax_anomaly.workflows.sharding import DataParallel
+from jax_anomaly.workflows.signals import stop_requests
 
 Averages = dict[str, clu.metrics.Average]
-BatchFn = Callable[[int], np.ndarray]  # a step -> this host's part of its batch
+# A step -> this host's part of its batch: the images, and whatever else the method's step takes.
+BatchFn = Callable[[int], tuple[np.ndarray, ...]]
 
 
 def steps_fn(config: ConfigDict, devices: DataParallel) -> Any:
     """The compiled training step: `(state, batches, count) -> (state, losses)`.
 
-    It consumes the state, and takes a step on each of the first `count` batches. Several steps to
-    a call spread the cost of dispatch, and on a CPU that of mapping scratch memory.
+    It consumes the state, and takes a step on each of the first `count` batches, or until it has
+    converged. Several steps to a call spread the cost of dispatch, and on a CPU that of mapping
+    scratch memory.
     """
     method = methods.get(config.method)
 
     @jax.jit
-    def step(state: State, images: Array) -> tuple[State, Averages]:
-        key = jax.random.fold_in(keys.of(config, "train"), state.step)
-        state, losses = method.step(key, config, state, images)
+    def step(state: State, batches: Any, index: Array) -> tuple[State, Averages]:
+        images, *more = (part[:, index] for part in jax.tree.leaves(batches))
+        varying, key = jax.random.split(jax.random.fold_in(keys.of(config, "train"), state.step))
+        if "augment" in config:
+            images = augment.apply(varying, config.augment, images)
+        state, losses = method.step(key, config, state, images, *more)
         return state, {k: clu.metrics.Average.from_model_output(v) for k, v in losses.items()}
 
-    def steps(state: State, batches: Array, count: Array) -> tuple[State, Averages]:
-        def advance(index: Array, carried: tuple[State, Averages]) -> tuple[State, Averages]:
-            state, losses = step(carried[0], batches[:, index])
+    def steps(state: State, batches: Any, count: Array) -> tuple[State, Averages]:
+        first = state.step
+
+        def going(carried: tuple[State, Averages]) -> Array:
+            more = carried[0].step - first < count
+            return more & ~method.converged(config, carried[0]) if method.converged else more
+
+        def advance(carried: tuple[State, Averages]) -> tuple[State, Averages]:
+            state, losses = step(carried[0], batches, carried[0].step - first)
             return state, _merge(carried[1], losses)
 
-        names = step.eval_shape(state, batches[:, 0])[1]
+        names = step.eval_shape(state, batches, first)[1]
         empty = {name: clu.metrics.Average.empty() for name in names}
-        return jax.lax.fori_loop(0, count, advance, (state, empty))
+        return jax.lax.while_loop(going, advance, (state, empty))
 
     whole = devices.replicated
     shardings = {"in_shardings": (whole, devices.split, whole), "out_shardings": whole}
@@ -64,32 +75,34 @@ def fit(
     devices: DataParallel,
     batch_fn: BatchFn,
     validation: list[Array],
-    extras: dict[str, np.ndarray],
+    extras: dict[str, Any],
 ) -> None:
-    """Train from the run's last checkpoint, or from nothing, up to `train.steps`.
+    """Train from the run's last checkpoint, or from nothing, to `train.steps` or convergence.
 
     `extras` are further arguments of the method's `init`.
     """
     settings, saved = config.train, checkpoints.listed(run)
     start = saved[-1].step if saved else 0
-    state = _initial_state(run, config, devices, devices.batch(batch_fn(0)), extras, start)
+    state = _initial_state(run, config, devices, devices.batch(batch_fn(0)[0]), extras, start)
     steps, review = steps_fn(config, devices), _review_fn(config, devices, validation)
+    converged = methods.get(config.method).converged
 
-    def stacked(span: range) -> tuple[range, np.ndarray]:
+    def stacked(span: range) -> tuple[range, list[np.ndarray]]:
         batches = [batch_fn(step) for step in span]
-        return span, np.stack(batches + batches[:1] * (settings.dispatch_steps - len(span)), axis=1)
+        batches += batches[:1] * (settings.dispatch_steps - len(span))
+        return span, [np.stack(part, axis=1) for part in zip(*batches, strict=True)]
 
     batches = pipeline(list(_spans(settings, start)), stacked, ahead=2)
     with (
-        _stop_requests() as stop,
+        stop_requests() as stop,
         closing(TrainingLog(run, start)) as log,
         checkpoints.Writer(run) as writer,
         progress.bar(None, "training", settings.steps, "step", start) as bar,
     ):
-        clock = _Clock(log.seconds_before)
+        clock = Clock(log.seconds_before)
         averages: Averages | None = None
-        for span, images in clock.waiting_for(batches):
-            state, losses = steps(state, devices.batch(images), np.int32(len(span)))
+        for span, parts in clock.waiting_for(batches):
+            state, losses = steps(state, [*map(devices.batch, parts)], np.int32(len(span)))
             # Waiting for the call before keeps the host one call ahead of the devices, no more.
             jax.block_until_ready(averages)
             averages, done = _merge(averages, losses) if averages else losses, span.stop
@@ -101,6 +114,8 @@ def fit(
             stopping = max(hosts.gather(stop())) if asking else 0
             if not (stopping or logging):
                 continue
+            if final := bool(converged and converged(config, state)):
+                done, reviewing = int(state.step), True
             figures = {name: float(a.compute()) for name, a in averages.items()}
             averages = None
             _require_finite(all(map(math.isfinite, figures.values())), run, done, writer)
@@ -113,12 +128,26 @@ def fit(
                 copy, loss = jax.tree.map(np.array, state), figures.get("validation_loss")
                 leaves = jax.tree.leaves((copy, loss))
                 _require_finite(all(np.isfinite(leaf).all() for leaf in leaves), run, done, writer)
-                hosts.each(partial(writer.save, copy, loss))
-            if stopping or done == settings.steps:
+                hosts.each(partial(writer.save, copy, loss, final))
+            if stopping or final or done == settings.steps:
                 hosts.each(writer.wait)
             if stopping:
                 progress.note(f"stopped and saved at step {done}: run the command again to resume")
                 raise KeyboardInterrupt if stopping == signal.SIGINT else SystemExit(0)
+            if final:
+                progress.note(f"converged at step {done}")
+                break
+
+
+def fit_in_closed_form(run: Run, config: ConfigDict, fit: Any, squares: Squares) -> None:
+    """The method's `fit`, saved as the only checkpoint."""
+    clock = Clock(0.0)
+    weights = jax.tree.map(np.asarray, fit(keys.of(config, "init"), config, squares))
+    _describe(run, config, weights)
+    with closing(TrainingLog(run, 0)) as log, checkpoints.Writer(run) as writer:
+        log.add(1, clock.seconds(), {})
+        writer.save(State(jax.numpy.int32(1), weights, None), None, final=True)
+        hosts.each(writer.wait)
 
 
 def _spans(settings: ConfigDict, start: int) -> Iterator[range]:
@@ -140,23 +169,31 @@ def _initial_state(
     config: ConfigDict,
     devices: DataParallel,
     images: Array,
-    extras: dict[str, np.ndarray],
+    extras: dict[str, Any],
     step: int,
 ) -> State:
-    def init(images: Array, extras: dict[str, Array]) -> State:
-        return methods.get(config.method).init(keys.of(config, "init"), config, images, **extras)
+    sizes = {name: value for name, value in extras.items() if isinstance(value, int)}
+    arrays = {name: value for name, value in extras.items() if name not in sizes}
+
+    def init(images: Array, arrays: dict[str, Array]) -> State:
+        key = keys.of(config, "init")
+        return methods.get(config.method).init(key, config, images, **sizes, **arrays)
 
     if step:
         progress.note(f"resuming from step {step}")
         return devices.replicate(
             checkpoints.load_state(run, step, jax.eval_shape(init, images, {}))
         )
-    state = jax.jit(init, out_shardings=devices.replicated)(images, devices.replicate(extras))
-    overview = clu.parameter_overview.get_parameter_overview(state.weights, include_stats=False)
-    run.write_bytes("parameters.txt", overview.encode() + b"\n")
-    count = clu.parameter_overview.count_parameters(state.weights)
-    progress.note(f"{config.method}: {count:,} parameters on {jax.device_count()} device(s)")
+    state = jax.jit(init, out_shardings=devices.replicated)(images, devices.replicate(arrays))
+    _describe(run, config, state.weights)
     return state
+
+
+def _describe(run: Run, config: ConfigDict, weights: Weights) -> None:
+    overview = clu.parameter_overview.get_parameter_overview(weights, include_stats=False)
+    run.write_bytes("parameters.txt", overview.encode() + b"\n")
+    count = clu.parameter_overview.count_parameters(weights)
+    progress.note(f"{config.method}: {count:,} parameters on {jax.device_count()} device(s)")
 
 
 def _review_fn(
@@ -192,47 +229,3 @@ def _require_finite(finite: bool, run: Run, step: int, writer: checkpoints.Write
             f"the loss became NaN or infinite by step {step}, and {kept}: "
             "train again with a lower train.learning_rate"
         )
-
-
-@contextmanager
-def _stop_requests() -> Iterator[Callable[[], int]]:
-    """Turn the first SIGTERM or Ctrl-C into a request, which the loop grants between steps."""
-    received: list[int] = []
-    in_main = threading.current_thread() is threading.main_thread()
-    usual = {s: signal.getsignal(s) for s in (signal.SIGTERM, signal.SIGINT) if in_main}
-
-    def request(number: int, _: Any) -> None:
-        received.append(number)
-        signal.signal(signal.SIGINT, usual[signal.SIGINT])
-
-    for number in usual:
-        signal.signal(number, request)
-    try:
-        yield lambda: received[0] if received else 0
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-
-class _Clock:
-    """Training time, and how much of it went on waiting for data."""
-
-    def __init__(self, before: float) -> None:
-        self._before, self._started, self._waited = before, time.perf_counter(), 0.0
-        self._mark = (0, self._started, 0.0)
-
-    def waiting_for(self, batches: Iterator[Any]) -> Iterator[Any]:
-        asked = time.perf_counter()
-        for batch in batches:
-            self._waited += time.perf_counter() - asked
-            yield batch
-            asked = time.perf_counter()
-
-    def seconds(self) -> float:
-        return self._before + time.perf_counter() - self._started
-
-    def rates(self, steps: int) -> dict[str, float]:
-        """Since the last call."""
-        previous, self._mark = self._mark, (steps, time.perf_counter(), self._waited)
-        done, took, waited = (now - then for now, then in zip(self._mark, previous, strict=True))
-        return {"steps_per_second": round(done / took, 2), "input_wait": round(waited / took, 4)}

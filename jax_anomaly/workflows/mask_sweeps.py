@@ -110,7 +110,9 @@ def _measure(model: Model, variants: list[_Variant], data: files.PathLike | None
     normal = {}
     if any(config.threshold.value is None for config in configs):
         samples = normals.remembered(model.run, model.official)
-        normal = {s: Normals.of(replace(one, sigma=s) for one in scorer(samples)) for s in sigmas}
+        for sigma in sigmas:
+            found = model.score_normal(samples, recall=True)
+            normal[sigma] = Normals.of(replace(one, sigma=sigma) for one in found)
     thresholds = [
         normal[c.score.sigma].thresholds(c.threshold)
         if c.threshold.value is None

@@ -12,10 +12,19 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jax_anomaly import hosts, methods
-from jax_anomaly.data import files, samples
+from jax_anomaly.data import batches, files, samples
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods.record import Diffusion, Weights
-from jax_anomaly.workflows import checkpoints, memo, normals, pictures, progress, settings
+from jax_anomaly.workflows import (
+    checkpoints,
+    latents,
+    memo,
+    normals,
+    pictures,
+    progress,
+    settings,
+    sharding,
+)
 from jax_anomaly.workflows.run import Run, digest
 from jax_anomaly.workflows.scoring import OnError, Scored, Scorer
 from jax_anomaly.workflows.thresholds import Normals, Thresholds
@@ -61,9 +70,12 @@ class Model:
         self.run = run
         self.official = run.read(OFFICIAL) if (run.path / OFFICIAL).exists() else {}
         config = settings.resolve(run.read("config.json"), self.official.get("settings"))
+        if config.method == methods.BINNING:
+            raise UserError(f"{run.path} bins images: give it as --workdir to `jax-anomaly bin`")
         config = settings.resolve(config, settings.for_scoring(overrides, config))
         self.config: ConfigDict
         self.config, self.ignored = run.with_own_ignore_mask(config)
+        self.method = methods.get(config.method)
         self.checkpoint = checkpoints.choose(saved, self.config.score.checkpoint)
         self.input_format = run.input_format()
 
@@ -93,11 +105,29 @@ class Model:
     def decide(self, scored: Scored) -> tuple[bool, np.ndarray]:
         return self.thresholds.decide(scored, self.config.mask)
 
+    def cells(
+        self, scored: Scored, mask: np.ndarray, truth: np.ndarray | None, debug: bool = False
+    ) -> dict[str, np.ndarray]:
+        limits = self.thresholds.colour_range()
+        cells = pictures.cells(scored, self.input_format, limits, mask, truth, debug)
+        return {k: v for k, v in cells.items() if self.method.reconstructs or k != "reconstruction"}
+
     def panel(
         self, scored: Scored, mask: np.ndarray, truth: np.ndarray | None, debug: bool = False
     ) -> np.ndarray:
-        limits = self.thresholds.colour_range()
-        return pictures.panel(scored, self.input_format, limits, mask, truth, debug)
+        return pictures.row(self.cells(scored, mask, truth, debug))
+
+    def encode(self, images: Any) -> np.ndarray:
+        """(n, d) codes, for inputs as `predict` takes them: a row for each image, slice or tile."""
+        return latents.encode(self, latents.squares(self.input_format, samples.from_inputs(images)))
+
+    def decode(self, codes: Any) -> np.ndarray:
+        """(n, d) codes as (n, size, size, channels) images in [-1, 1]."""
+        return latents.decode(self, codes)
+
+    def split(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
+        """RDAE's L and S, with rows as from `encode`, at the network's size and scale."""
+        return latents.split(self, latents.squares(self.input_format, samples.from_inputs(images)))
 
     @cached_property
     def params(self) -> Weights:
@@ -134,9 +164,24 @@ class Model:
             self.run.write(cached, asdict(thresholds))
         return thresholds
 
+    def score_normal(
+        self, normal: Sequence[samples.Sample], recall: bool = False
+    ) -> Iterator[Scored]:
+        """Score calibration images, none against what the weights hold of that image itself."""
+        if not self.method.without:
+            yield from replace(self.remembering, recall=recall)(normal)
+            return
+        trained_on = self.run.read_arrays("data.npz")["train"]
+        weights = sharding.on_local_devices(self.params)
+        for sample, prepared in zip(normal, batches.levels(self.input_format, normal), strict=True):
+            own = trained_on == np.uint64(batches.digest(prepared))
+            if own.all():
+                raise UserError(f"all training images are copies of {sample.name}: add others")
+            yield from replace(self.scorer, weights=self.method.without(weights, own))([sample])
+
     def fit_thresholds(self, normal: Sequence[samples.Sample]) -> Thresholds:
         own = hosts.share(normal)
-        scored = progress.counted(self.remembering(own), "calibrating", len(own))
+        scored = progress.counted(self.score_normal(own), "calibrating", len(own))
         thresholds = Normals.of(scored).thresholds(self.config.threshold)
         if thresholds.false_alarm_rate != (wanted := self.config.threshold.false_alarm_rate):
             progress.note(
@@ -160,7 +205,7 @@ class Model:
 
     @cached_property
     def diffusion(self) -> Diffusion:
-        parts = methods.get(self.config.method).diffusion
+        parts = self.method.diffusion
         if parts is None:
             raise UserError(f"{self.run.path} is a {self.config.method} run, not a diffusion model")
         return parts(self.config)

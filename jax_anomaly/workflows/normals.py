@@ -1,14 +1,37 @@
 """Which images a run may be calibrated on: normal ones that it was not trained on."""
 
-from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
+from jax_anomaly import methods
 from jax_anomaly.data import audit, batches, files, layouts
 from jax_anomaly.data.samples import Sample
 from jax_anomaly.errors import UserError
 from jax_anomaly.workflows.run import Run
+
+OUTLIERS = "outliers/outliers.json"
+_LEFT_OUT = 39  # the fewest for which a 5% threshold is not just the highest score
+
+
+def split(dataset: layouts.Dataset, config: ConfigDict) -> layouts.Dataset:
+    """With a validation set. A method that can leave a file out afterwards trains on all."""
+    held = dataset.with_validation(config.seed, config.data.validation_fraction)
+    if dataset.val or not methods.get(config.method).without:
+        return held
+    order = np.random.default_rng(config.seed).permutation(len(dataset.train))
+    chosen = sorted(order[: max(len(held.val), _LEFT_OUT)])
+    return replace(dataset, val=[dataset.train[index] for index in chosen])
+
+
+def without_outliers(run: Run, samples: list[Sample]) -> list[Sample]:
+    """The run's own validation images, less any that it holds to be outliers."""
+    if not (run.path / OUTLIERS).exists():
+        return samples
+    names = {found["path"] for found in run.read(OUTLIERS)["outliers"]}
+    return [sample for sample in samples if sample.name not in names] or samples
 
 
 def location(run: Run, official: dict[str, Any]) -> str | None:
@@ -33,16 +56,19 @@ def held_out(run: Run, data: files.PathLike | np.ndarray) -> list[Sample]:
     dataset = layouts.open_dataset(data, config.data.normal_label)
     trained_on = set(run.read_arrays("data.npz")["train"].tolist())
     candidates = dataset.val or dataset.train
+    if not candidates:
+        raise UserError(f"{dataset.location} has no normal images: put some in train/good")
     audit.require_one_kind(candidates)
 
     def digests(samples: list[Sample]) -> list[int]:
-        with closing(batches.Store(run.input_format())) as store:
-            return list(store.fill(samples, range(len(samples))))
+        return list(map(batches.digest, batches.levels(run.input_format(), samples)))
 
     if len(dataset.train) > 1:
-        split = dataset.with_validation(config.seed, config.data.validation_fraction)
-        if split.signature() == run.facts()["names"] and digests(split.train[:1])[0] in trained_on:
-            return split.val
+        own = split(dataset, config)
+        if own.signature() == run.facts()["names"] and digests(own.train[:1])[0] in trained_on:
+            return without_outliers(run, own.val)
+    if methods.get(config.method).without:
+        return candidates
     contents = zip(candidates, digests(candidates), strict=True)
     unseen = [sample for sample, content in contents if content not in trained_on]
     if not unseen:

@@ -35,14 +35,14 @@ def heat(values: np.ndarray, limits: tuple[float, float]) -> np.ndarray:
     return RAMP.take(np.clip(level, 0, 255).astype(np.uint8), axis=0)
 
 
-def panel(
+def cells(
     scored: Scored,
     input_format: views.InputFormat,
     limits: tuple[float, float],
     mask: np.ndarray,
     truth: np.ndarray | None = None,
     debug: bool = False,
-) -> np.ndarray:
+) -> dict[str, np.ndarray]:
     """Input, reconstruction, heat map, mask and overlay. A volume shows its peak's slice.
 
     With `debug`, also the map before smoothing, and the truth.
@@ -63,14 +63,13 @@ def panel(
         {"raw map": scored.raw, "smoothed map": scored.map} if debug else {"heat map": scored.map}
     )
     masks = {"prediction": marked, "truth": true} if debug else {"mask": marked}
-    cells = {
+    return {
         "input" + (f", slice {z}" if scored.scan.geometry else ""): image,
         "reconstruction": colour(views.resize_all(rebuilt, shape)[0]),
         **{name: heat(_keep_peaks(values[z], shape), limits) for name, values in maps.items()},
         **{name: colour(on[..., None] * np.float32(2) - 1) for name, on in masks.items()},
         "overlay": overlay,
     }
-    return row(cells)
 
 
 def row(cells: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -94,6 +93,11 @@ def grid(rows: Mapping[str, ArrayLike]) -> np.ndarray:
         cells = [np.pad(enlarge(c, _SMALLEST), gap, constant_values=255) for c in cells]
         strip = np.concatenate(cells, axis=1)
         strips += [_caption(title, strip.shape[1]), strip]
+    return column(strips)
+
+
+def column(strips: Sequence[np.ndarray]) -> np.ndarray:
+    """Pictures of any width, one below the other."""
     width = max(strip.shape[1] for strip in strips)
     extra = [((0, 0), (0, width - strip.shape[1]), (0, 0)) for strip in strips]
     return np.concatenate(

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from jax_anomaly.data.outputs import printable
 from jax_anomaly.metrics import Curve
 
 ANALYSIS = "analysis with test labels: the run is unchanged"
@@ -88,12 +90,38 @@ def dots(
     axes = chart(x_label, y_label, (8, 1.6 + 0.3 * len(labels)))
     for name, values in series.items():
         style = {"color": "black", "linewidth": 2.5} if name == "overall" else {"linewidth": 0.8}
-        axes.plot(
-            values, list(map(str, labels)), "o-", label=" " + name.replace("$", r"\$"), **style
-        )
+        axes.plot(values, list(map(str, labels)), "o-", label=_literal(name), **style)
     axes.invert_yaxis()
     axes.set_title(ANALYSIS, fontsize=9)
     return render(axes, "png")
+
+
+def scatter(points: np.ndarray, groups: Sequence[Any]) -> bytes:
+    """A PNG of (n, 2) points, with a colour for each group if there are not too many."""
+    axes, names = (
+        chart("first dimension", "second dimension", (6, 4.6)),
+        sorted(set(groups), key=str),
+    )
+    colours = colormaps["tab10" if len(names) <= 10 else "tab20"]
+    shades = [colours(names.index(group) % colours.N) for group in groups]
+    axes.scatter(*points.T, s=np.clip(12_000 / len(points), 4, 30), c=shades, linewidths=0)
+    for index, name in enumerate(names if 1 < len(names) <= colours.N else ()):
+        axes.plot([], "o", color=colours(index), label=_literal(str(name)))
+    return render(axes, "png")
+
+
+def counts(x_label: str, y_label: str, x: np.ndarray, y: np.ndarray, marked: float) -> bytes:
+    axes = chart(x_label, y_label, (6, 3.3))
+    axes.plot(x, y, "o-", color=ANOMALOUS, markersize=3)
+    axes.axvline(marked, color="black", linestyle="--", linewidth=1, label="this run")
+    axes.set_yscale("symlog", linthresh=1)
+    axes.set_ylim(bottom=0)
+    return render(axes)
+
+
+def _literal(text: str) -> str:
+    """As a label that Matplotlib neither hides nor reads as a formula."""
+    return " " + printable(text).replace("$", r"\$")
 
 
 def _thinned(x: np.ndarray, y: np.ndarray, most: int = 600) -> tuple[np.ndarray, np.ndarray]:

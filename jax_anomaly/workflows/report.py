@@ -12,12 +12,13 @@ import numpy as np
 from PIL import Image
 
 from jax_anomaly.data.outputs import png_bytes, printable
+from jax_anomaly.data.samples import Sample
 from jax_anomaly.metrics import Curve
-from jax_anomaly.workflows import figures, pictures, settings
+from jax_anomaly.workflows import figures, latents, pictures, settings
 from jax_anomaly.workflows.figures import Row
 from jax_anomaly.workflows.model import Model
 
-_SHOWN = 8
+_SHOWN, _EMBEDDED = 8, 3000
 _OUTCOMES = {(True, True): "Hits", (True, False): "Misses", (False, True): "False alarms"}
 
 
@@ -42,7 +43,7 @@ class Gallery:
             self.counts[outcome] += 1
             shown, rank = self.shown[outcome], zlib.crc32(printable(row.path).encode())
             if len(shown) < _SHOWN or rank < shown[-1][0]:
-                shown[:] = sorted([*shown, (rank, row, _webp(draw()))])[:_SHOWN]
+                shown[:] = sorted([*shown, (rank, row, webp(draw()))])[:_SHOWN]
 
 
 def evaluation(
@@ -51,6 +52,7 @@ def evaluation(
     rows: Sequence[Row],
     pixels: Curve | None,
     gallery: Gallery,
+    test: Sequence[Sample],
 ) -> bytes:
     from jax_anomaly.workflows import plots
 
@@ -70,11 +72,31 @@ def evaluation(
         summary=summary,
         thresholds=thresholds,
         limits=thresholds.colour_range(),
-        ramp=_uri("png", png_bytes(pictures.RAMP[None])),
-        charts={title: _uri("svg+xml", chart) for title, chart in charts.items()},
+        ramp=uri("png", png_bytes(pictures.RAMP[None])),
+        charts={title: uri("svg+xml", chart) for title, chart in charts.items()},
         gallery=gallery,
+        embedding=_embedding(model, test) if model.method.latent else None,
         config={k: settings.show(v) for k, v in settings.flatten(model.config).items()},
     )
+
+
+def _embedding(model: Model, test: Sequence[Sample]) -> dict[str, Any]:
+    from jax_anomaly.workflows import plots
+
+    chosen = [test[i] for i in np.random.default_rng(0).permutation(len(test))[:_EMBEDDED]]
+    codes = latents.encode(model, map(model.input_format.centre, chosen))
+    groups = [sample.kind if sample.label is None else sample.label for sample in chosen]
+    rows = {}
+    for start in range(0, min(len(chosen), 3 * _SHOWN), _SHOWN):
+        part = slice(start, start + _SHOWN)
+        rows[f"from {start + 1}"] = np.stack([*map(model.input_format.centre, chosen[part])])
+        rows[f"from {start + 1}, decoded"] = model.decode(codes[part])
+    return {
+        "chart": uri("png", plots.scatter(latents.in_two_dimensions(codes), groups)),
+        "picture": webp(pictures.grid(rows)),
+        "count": len(codes),
+        "dimensions": codes.shape[1],
+    }
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -89,11 +111,11 @@ def render(template: str, **values: Any) -> bytes:
     return printable(pages.get_template(template).render(values)).encode()
 
 
-def _webp(pixels: np.ndarray) -> str:
+def webp(pixels: np.ndarray) -> str:
     stream = io.BytesIO()
     Image.fromarray(pixels).save(stream, "WEBP", lossless=True, method=0, quality=20)
-    return _uri("webp", stream.getvalue())
+    return uri("webp", stream.getvalue())
 
 
-def _uri(kind: str, content: bytes) -> str:
+def uri(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

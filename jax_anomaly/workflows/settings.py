@@ -74,7 +74,9 @@ def resolve(*layers: Overrides) -> ConfigDict:
     method = methods.get(name)
     if preset not in ("small", "paper"):
         raise UserError(f"there is no preset {preset!r}: choose small or paper")
-    values = _SHARED | flatten(method.defaults(preset))
+    finding = name in methods.REGISTRY
+    values = {k: v for k, v in _SHARED.items() if finding or k.startswith(("seed", "train."))}
+    values |= flatten(method.defaults(preset))
     known = _RULES | dict(method.rules)
     for key, value in changes.items():
         if key not in values:
@@ -110,10 +112,13 @@ def choose(
 
     named = {key: value for key, value in (("method", method), ("preset", preset)) if value}
     stated = from_file(config) if isinstance(config, str | os.PathLike) else config
-    return resolve(for_category(stated), named, for_category(overrides))
+    chosen = resolve(for_category(stated), named, for_category(overrides))
+    if chosen.method == methods.BINNING:
+        raise UserError(f"{methods.BINNING} finds no anomalies: use `jax-anomaly bin`")
+    return chosen
 
 
-def input_shape(config: ConfigDict) -> tuple[int, int | None, bool]:
+def input_shape(config: ConfigDict) -> tuple[int | None, int | None, bool]:
     return config.data.size, config.data.channels, config.data.tile
 
 

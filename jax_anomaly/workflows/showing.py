@@ -15,7 +15,7 @@ from jax_anomaly.data import files, layouts, samples
 from jax_anomaly.data.outputs import png_bytes, results_folder
 from jax_anomaly.data.views import InputFormat
 from jax_anomaly.errors import UserError
-from jax_anomaly.workflows import keys, pictures, progress, settings, training
+from jax_anomaly.workflows import keys, latents, pictures, progress, settings, training
 from jax_anomaly.workflows.model import Model
 
 _PREVIEWED = 8
@@ -39,31 +39,53 @@ def preview(data: files.PathLike, out: files.PathLike, config: ConfigDict) -> ep
 
 
 def sample(
-    model: Model, out: files.PathLike, count: int, steps: int | None, seed: int
+    model: Model,
+    out: files.PathLike,
+    count: int,
+    steps: int | None,
+    seed: int,
+    temperature: float | None = None,
 ) -> epath.Path:
-    """Denoise pure noise, from the deepest step that was trained."""
+    """Decode codes from the prior, with its deviation times `temperature`; or denoise noise."""
     if count < 1 or (steps is not None and steps < 1):
         raise UserError("--count and --steps must be at least 1")
-    apply_fn, schedule, noise_fn, depth, _ = model.diffusion
-    size, batch = model.input_format.size, model.config.score.batch_size
-    shape = (batch, size, size, model.input_format.channels)
-
-    @jax.jit
-    def generate(key: Array, params: Any) -> Any:
-        start, reverse = jax.random.split(key)
-        x, denoise_fn = noise_fn(start, shape, depth - 1), partial(apply_fn, params)
-        return diffusion.denoise(reverse, denoise_fn, x, schedule, noise_fn, depth, steps)
-
-    params, shown = jax.device_put(model.params), []
+    generate, batch = _generator(model, steps, temperature), model.config.score.batch_size
+    shown = []
     with results_folder(out, ["samples.png"]) as folder:
         for first in progress.bar(range(0, count, batch), "sampling", -(-count // batch), "batch"):
-            images = generate(jax.random.fold_in(jax.random.key(seed % 2**31), first), params)
+            images = generate(jax.random.fold_in(jax.random.key(seed % 2**31), first))
             for index, image in enumerate(np.asarray(images)[: count - first], first):
                 (folder / f"{index:04d}.png").write_bytes(png_bytes(pictures.colour(image)))
                 shown += [image] * (index < 32)
         rows = {f"from {i}": np.stack(shown[i : i + 8]) for i in range(0, len(shown), 8)}
         (folder / "samples.png").write_bytes(png_bytes(pictures.grid(rows)))
     return files.absolute(out) / "samples.png"
+
+
+def _generator(model: Model, steps: int | None, temperature: float | None) -> Any:
+    """A key -> a batch of images."""
+    name, latent, batch = model.config.method, model.method.latent, model.config.score.batch_size
+    if latent and latent.generative:
+        spread, width = 1.0 if temperature is None else temperature, latents.dimensions(model)
+        if steps is not None:
+            raise UserError(f"--steps is for diffusion: {name} takes --temperature")
+        if not 0 <= spread <= 100:
+            raise UserError(f"--temperature {spread:g} must be from 0 to 100")
+        return lambda key: model.decode(spread * jax.random.normal(key, (batch, width)))
+    if not model.method.diffusion:
+        raise UserError(f"{name} generates no images: anoddpm, ppca, vae and fanogan do")
+    if temperature is not None:
+        raise UserError(f"--temperature is for ppca, vae and fanogan: {name} takes --steps")
+    apply_fn, schedule, noise_fn, depth, _ = model.diffusion
+    shape = (batch, model.input_format.size, model.input_format.size, model.input_format.channels)
+
+    @jax.jit
+    def denoised(params: Any, key: Array) -> Any:
+        start, reverse = jax.random.split(key)
+        x, denoise_fn = noise_fn(start, shape, depth - 1), partial(apply_fn, params)
+        return diffusion.denoise(reverse, denoise_fn, x, schedule, noise_fn, depth, steps)
+
+    return partial(denoised, jax.device_put(model.params))
 
 
 def animate(model: Model, image: files.PathLike, out: files.PathLike) -> epath.Path:

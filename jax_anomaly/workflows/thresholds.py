@@ -24,6 +24,7 @@ class Thresholds:
         typical: the median of normal maps, where colour scales start.
         false_alarm_rate: the rate that the `calibrated_on` normal scans support.
         unit: `image` or `volume`: what those scans were.
+        peak: `image` as it would be for the maps' peaks, which not every method scores by.
     """
 
     pixel: float
@@ -32,6 +33,7 @@ class Thresholds:
     false_alarm_rate: float | None = None
     calibrated_on: int = 0
     unit: str | None = None
+    peak: float | None = None
 
     @property
     def verdict(self) -> float:
@@ -40,7 +42,8 @@ class Thresholds:
     def colour_range(self) -> tuple[float, float]:
         """One scale for all of a run's heat maps, which no test image can move."""
         low = min(self.typical, 2 * self.pixel)
-        return low, low + (2 * (max(self.pixel, self.verdict) - low) or 1)
+        high = max(self.pixel, self.verdict if self.peak is None else self.peak)
+        return low, low + (2 * (high - low) or 1)
 
     def require_unit(self, name: str, is_volume: bool) -> None:
         """The peak of a hundred slices cannot be judged against the peaks of single images."""
@@ -70,34 +73,36 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class Normals:
-    """The pixel scores and the peaks of the normal scans."""
+    """The pixel scores, the image scores and the maps' peaks of the normal scans."""
 
     pixels: Curve
     scores: tuple[float, ...]
+    peaks: tuple[float, ...]
     unit: str
 
     @classmethod
     def of(cls, own_share: Iterable[Scored]) -> "Normals":
         from jax_anomaly.workflows.tally import PixelTally, merged
 
-        def measure() -> tuple[Any, list[tuple[float, bool]]]:
+        def measure() -> tuple[Any, list[tuple[float, float, bool]]]:
             tally, peaks = PixelTally(), []
             for scored in own_share:
                 tally.add(scored.map, None, scored.counted)
-                peaks.append((scored.score, scored.sample.is_volume))
+                peaks.append((scored.score, float(scored.map.max()), scored.sample.is_volume))
                 del scored
             return tally.total(), peaks
 
-        counts, peaks = zip(*hosts.each(measure), strict=True)
-        scores, volumes = zip(*itertools.chain(*peaks), strict=True)
-        return cls(merged(counts).curve(), scores, _unit(volumes[0]))
+        counts, shares = zip(*hosts.each(measure), strict=True)
+        scores, peaks, volumes = zip(*itertools.chain(*shares), strict=True)
+        return cls(merged(counts).curve(), scores, peaks, _unit(volumes[0]))
 
     def thresholds(self, settings: ConfigDict) -> Thresholds:
         image, rate = conformal_threshold(self.scores, settings.false_alarm_rate)
         pixel, typical = (self.pixels.percentile(p) for p in (settings.percentile, 50))
         pixel = pixel if settings.floor is None else max(pixel, settings.floor)
         image = image if settings.score_floor is None else max(image, settings.score_floor)
-        return Thresholds(pixel, image, typical, rate, len(self.scores), self.unit)
+        peak, _ = conformal_threshold(self.peaks, settings.false_alarm_rate)
+        return Thresholds(pixel, image, typical, rate, len(self.scores), self.unit, peak)
 
 
 def without_halos(mask: np.ndarray, values: np.ndarray, base: float, share: float) -> np.ndarray:

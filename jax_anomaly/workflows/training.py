@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jax_anomaly import hosts
+from jax_anomaly import hosts, methods
 from jax_anomaly.data import audit, batches, files, layouts, outline, textures
 from jax_anomaly.data.outputs import exclusive
 from jax_anomaly.data.views import InputFormat
 from jax_anomaly.errors import UserError
-from jax_anomaly.workflows import calibration, checkpoints, loop, progress, settings
+from jax_anomaly.workflows import calibration, checkpoints, loop, normals, progress, settings
+from jax_anomaly.workflows.feeding import Feed
 from jax_anomaly.workflows.model import Model
-from jax_anomaly.workflows.run import Run, digest
+from jax_anomaly.workflows.run import Run
 from jax_anomaly.workflows.sharding import DataParallel
 
-_VALIDATION_IMAGES, _OUTLINE_IMAGES = 256, 1024
+_VALIDATION_IMAGES = 256
+_FOR_THE_RANGE, _FOR_THE_MEAN = 1024, 64  # images to outline
 _MAY_CHANGE = ("train.steps", "train.dispatch_steps", "train.log_every", "train.checkpoint_every")
 
 
@@ -43,7 +45,7 @@ def train(
     """
     resolved = settings.choose(method, preset, config, overrides, layouts.name_of(data))
     dataset = layouts.open_dataset(data, resolved.data.normal_label)
-    split = dataset.with_validation(resolved.seed, resolved.data.validation_fraction)
+    split = normals.split(dataset, resolved)
     audit.require_one_kind([*split.train, *split.val])
     run = Run.claim(workdir)
     resolved, ignored = run.with_own_ignore_mask(resolved)
@@ -55,26 +57,30 @@ def train(
     with exclusive(run.path, "training"):
         saved = checkpoints.listed(run)
         if saved:
-            _refuse_changes(run, resolved, saved[-1].step)
+            refuse_changes(run, resolved, saved[-1].step)
             input_format = run.input_format()
         else:
             shape = settings.input_shape(resolved)
             input_format = hosts.leader(lambda: InputFormat.fit(split.train, *shape))
         if ignored is not None:
             audit.fitted_ignore_mask(ignored, split.val[0].read().shape, split.val[0].name)
-        with closing(batches.Store(input_format)) as store:
-            trained_on, validated_on = _fill(store, split, resolved.train.batch_size, devices.slots)
-            if saved and not np.array_equal(run.read_arrays("data.npz")["train"], trained_on):
+        with closing(batches.Store(input_format.size)) as store:
+            feed = Feed(store, input_format, split, resolved, devices)
+            if saved and not np.array_equal(run.read_arrays("data.npz")["train"], feed.digests):
                 raise UserError(
                     f"{run.path} was trained on other images than those in "
                     f"{dataset.location or 'this array'}: train in a new folder"
                 )
-            facts = {"names": split.signature(), "validation": validated_on}
+            facts = {"names": split.signature(), "validation": feed.validation_digest}
             run.start(resolved, input_format, dataset.location, **facts)
             run.keep_ignore_mask(resolved, ignored)
-            if not saved or saved[-1].step < resolved.train.steps:
-                _fit(run, resolved, devices, store, trained_on, len(split.val), split.location)
+            if not checkpoints.finished(saved, resolved.train.steps):
+                _fit(run, resolved, devices, feed, split.location)
         hosts.gather(None)  # the leader's files are there before anyone reads them
+        if methods.get(resolved.method).cutoff:
+            from jax_anomaly.workflows import outliers
+
+            outliers.find(Model(run), split)
         return calibration.after_training(run, split)
 
 
@@ -103,51 +109,28 @@ def textures_for(config: ConfigDict, location: str | None, channels: int) -> dic
     return {} if found is None else {"textures": found}
 
 
-def _fill(
-    store: batches.Store, split: layouts.Dataset, size: int, slots: range
-) -> tuple[np.ndarray, str]:
-    """Read this host's share. Returns a digest of each training image, and one of the rest."""
-    count = len(split.train)
-    own = [*batches.share(count, size, slots)]
-    own += [count + index for index in batches.share(len(split.val), size, slots)]
-
-    def read() -> dict[int, int]:
-        digests = store.fill([*split.train, *split.val], own)
-        return dict(zip(own, progress.bar(digests, "reading", len(own), "file"), strict=True))
-
-    digests = dict(pair for found in hosts.each(read) for pair in found.items())
-    ordered = [digests[index] for index in sorted(digests)]
-    return np.array(ordered[:count], np.uint64), digest(ordered[count:])
-
-
 def _fit(
-    run: Run,
-    config: ConfigDict,
-    devices: DataParallel,
-    store: batches.Store,
-    trained_on: np.ndarray,
-    held_out: int,
-    location: str | None,
+    run: Run, config: ConfigDict, devices: DataParallel, feed: Feed, location: str | None
 ) -> None:
-    size, slots = config.train.batch_size, devices.slots
-
-    def batch(first: int, count: int, step: int) -> np.ndarray:
-        indices, positions = batches.draw(config.seed, step, count, size)
-        return store.crops(first + indices[slots], positions[slots])
-
-    steps = range(-(-_VALIDATION_IMAGES // size))
-    validation = [batch(len(trained_on), held_out, step) for step in steps]
-    batch_fn = partial(batch, 0, len(trained_on))
-    extras = {}
+    method, size = methods.get(config.method), config.train.batch_size
+    extras: dict[str, Any] = {}
     if not checkpoints.listed(run):
-        glance = outline.of(map(batch_fn, range(-(-_OUTLINE_IMAGES // size))))
-        run.write_arrays("data.npz", train=trained_on, **glance)
-        find = partial(textures_for, config, location, validation[0].shape[-1])
-        extras = hosts.leader(find)
-    loop.fit(run, config, devices, batch_fn, [devices.batch(x) for x in validation], extras)
+        count = _FOR_THE_RANGE if "margin" in config.score else _FOR_THE_MEAN
+        glance = outline.of(feed.crops(step)[0] for step in range(-(-count // size)))
+        run.write_arrays("data.npz", train=feed.digests, **glance)
+        extras = hosts.leader(partial(textures_for, config, location, feed.shape[-1]))
+    if method.fit:
+        loop.fit_in_closed_form(run, config, method.fit, feed.in_order())
+        return
+    if method.per_square:
+        extras["count"] = len(feed.files)
+    steps = range(-(-_VALIDATION_IMAGES // size))
+    validation = [devices.batch(feed.validation(step)) for step in steps]
+    batch_fn = feed.numbered if method.per_square else feed.crops
+    loop.fit(run, config, devices, batch_fn, validation, extras)
 
 
-def _refuse_changes(run: Run, config: ConfigDict, step: int) -> None:
+def refuse_changes(run: Run, config: ConfigDict, step: int) -> None:
     if run.facts().get("imported"):
         raise UserError(f"{run.path} was imported, with no optimiser state: train in a new folder")
     old: dict[str, Any] = settings.flatten(run.config())

@@ -1,16 +1,15 @@
 """What the loop and the evaluator rely on, for every method in the registry."""
 
-from functools import partial
+import json
 
-import jax
 import numpy as np
 import pytest
 
+import jax_anomaly as ja
 from jax_anomaly import methods
-from jax_anomaly.workflows import settings
+from jax_anomaly.workflows import logs, settings
 
 pytestmark = pytest.mark.parametrize("name", methods.REGISTRY)
-KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize("preset", ["small", "paper"])
@@ -19,27 +18,32 @@ def test_defaults_obey_their_own_rules(name, preset):
     assert settings.resolve(config).to_dict() == config.to_dict()
 
 
-def test_it_learns_and_scores_each_image_on_its_own(name, tiny, tiny_draem):
-    config = settings.resolve({"anoddpm": tiny, "draem": tiny_draem}[name])
-    method, size = methods.get(name), config.data.size
-    init, step, validate, score = (
-        jax.jit(partial(lambda fn, key, *args: fn(key, config, *args), fn))
-        for fn in (method.init, method.step, method.validate, method.score)
-    )
-    ramp = np.linspace(-0.5, 0.5, size, dtype=np.float32)[None, :, None, None]
-    images = ramp + np.random.default_rng(0).normal(0, 0.02, (8, size, size, 1)).astype("f")
+def test_it_learns_scores_each_image_on_its_own_and_is_evaluated(
+    name, tiny_settings, washers, tmp_path
+):
+    model = ja.train(washers, tmp_path, config=tiny_settings[name])
+    if not model.method.fit:
+        first, last = (
+            row["validation_loss"] for row in logs.read(model.run) if "validation_loss" in row
+        )
+        assert last < first
 
-    state = first = init(KEY, images)
-    for index in range(40):
-        state, losses = step(jax.random.key(index), state, images)
-    assert state.step == 40
-    assert np.isfinite(losses["loss"])
-    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, first)
-    before, after = (validate(KEY, s.weights, images) for s in (first, state))
-    assert after.shape == (8,)
-    assert after.mean() < before.mean()
+    found = model.predict(washers / "test")
+    assert found.anomaly_map.shape == (len(found), 32, 32)
+    assert found.reconstruction.shape == (len(found), 32, 32, 3)
+    backwards = model.predict(list(found.path[::-1][:5]))
+    np.testing.assert_allclose(backwards.anomaly_map, found.anomaly_map[::-1][:5], atol=1e-6)
+    np.testing.assert_allclose(backwards.score, found.score[::-1][:5], rtol=1e-5, atol=1e-6)
+    stripes = np.broadcast_to(np.uint8([0, 0, 0, 0, 255, 255, 255, 255] * 4)[:, None], (32, 32, 3))
+    assert model.predict(stripes)[0].anomalous
 
-    scores, reversed_scores = (score(KEY, state.weights, x) for x in (images, images[::-1]))
-    assert scores.maps.shape == images.shape[:3]
-    assert scores.reconstructions.shape == images.shape
-    np.testing.assert_allclose(scores.maps, reversed_scores.maps[::-1], atol=1e-6)
+    summary = ja.evaluate(tmp_path)
+    assert summary == json.loads((tmp_path / "evaluation/summary.json").read_text()) | {
+        "settings": summary["settings"]
+    }
+    assert 0 < summary["pixel_auroc"] < 1
+    has_embedding = "Embedding" in (tmp_path / "evaluation/report.html").read_text()
+    assert has_embedding == (model.method.latent is not None)
+
+    again = ja.train(washers, tmp_path, config=tiny_settings[name])
+    assert (again.checkpoint, again.thresholds) == (model.checkpoint, model.thresholds)

@@ -1,0 +1,109 @@
+"""An image as the 2x2 blocks that binning works on, and a binned image back in its units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_NOISE = 0.25  # the deviation of a block's mean, as the network sees it
+_CLOSE = 1e-4  # of the mean
+_CORRELATED = 1.35
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """`values` are (h, w, 4, c), less `mean` and over `unit`, so all images have the same noise.
+
+    `unit` is 0 if there is no noise. `alpha` is the binned transparency, with 0 or 1 channels.
+    """
+
+    values: np.ndarray
+    mean: np.ndarray
+    unit: float
+    alpha: np.ndarray
+    is_grey: bool
+
+    @classmethod
+    def of(cls, image: np.ndarray, factor: int) -> "Blocks":
+        """Rows and columns that do not fill a block are dropped.
+
+        For a factor of 4, each of the four is the mean of 2x2 pixels: its noise is still its own.
+        """
+        h, w, channels = (*(side // factor for side in image.shape[:2]), image.shape[2])
+        image, colours = image[: h * factor, : w * factor], 1 if channels < 3 else 3
+        colour, alpha = image[..., :colours], image[..., colours:]
+        mean = np.array([colour[..., c].mean(dtype=np.float64) for c in range(colours)])
+        centred = colour - mean.astype(np.result_type(image, np.float32))
+        pixels = mean_binned(centred.astype(np.float32, copy=False), factor // 2)
+        values = pixels.reshape(h, 2, w, 2, colours).swapaxes(1, 2).reshape(h, w, 4, colours)
+        a, b, c, d = np.moveaxis(values, 2, 0)
+        unit = float(np.sqrt(np.square(a - b - c + d, dtype=np.float64).mean())) / 4 / _NOISE
+        unit *= unit > 1e-6 * max(values.max(), -values.min())  # less than that is rounding
+        alpha = mean_binned(alpha.astype(np.float64), factor)
+        is_grey = colours == 1 or bool((colour == colour[..., :1]).all())
+        return cls(values / np.float32(unit or 1), mean, unit, alpha, is_grey)
+
+    def plain(self) -> np.ndarray:
+        return self.values.mean(2)
+
+    def restored(self, binned: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """(h, w, c) at the scale of `values`, in the image's units and type and with its mean."""
+        planes = [
+            _with_mean(binned[..., c].astype(np.float64) * (self.unit or 1), mean, dtype)
+            for c, mean in enumerate(self.mean)
+        ]
+        alpha = self.alpha if dtype.kind == "f" else self.alpha.round()
+        return np.dstack([*planes, alpha.astype(dtype)])
+
+
+def mean_binned(image: np.ndarray, factor: int) -> np.ndarray:
+    if factor == 1:
+        return image
+    return sum(image[i::factor, j::factor] for i, j in np.ndindex(factor, factor)) / factor**2
+
+
+def looks_correlated(image: np.ndarray) -> bool:
+    """Whether the flattest parts vary less from pixel to pixel than from block to block.
+
+    White noise has the same power in every Haar band. JPEG, demosaicing and interpolation take it
+    from the finest, and often only from the colour.
+    """
+    h, w = (min(side, 1024) // 8 * 8 for side in image.shape[:2])
+    if h * w < 64 * 64:
+        return False
+    pixels = image[:h, :w, : 1 if image.shape[2] < 3 else 3].astype(np.float64)
+    views = [pixels.mean(-1), pixels[..., 0] - pixels[..., -1]]
+    return any(map(_coarse_noise_is_stronger, views))
+
+
+def _coarse_noise_is_stronger(plane: np.ndarray) -> bool:
+    powers = []  # of each level's bands, in each 8x8 square
+    for side in (4, 2, 1):
+        a, b, c, d = (plane[i::2, j::2] for i, j in np.ndindex(2, 2))
+        bands = np.dstack([a - b - c + d, a + b - c - d, a - b + c - d]) / 2
+        powers.append(mean_binned(bands**2, side))
+        plane = (a + b + c + d) / 2
+    # Chosen by the coarsest level, which under white noise says nothing of the other two.
+    structure = powers[2].sum(-1)
+    varying = powers[0].sum(-1) + powers[1].sum(-1) > 0
+    if varying.sum() < 64:
+        return False
+    flat = varying & (structure <= np.quantile(structure[varying], 0.4))
+    return bool(powers[1][flat, 0].mean() > _CORRELATED**2 * powers[0][flat, 0].mean())
+
+
+def _with_mean(values: np.ndarray, mean: float, dtype: np.dtype) -> np.ndarray:
+    """Rounding and clipping move the mean of low counts, so search for the offset that keeps it."""
+    values += mean - values.mean()
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    if dtype.kind == "f":
+        return values.clip(limits.min, limits.max).astype(dtype)
+    reach = 1 + max(limits.min - values.min(), values.max() - limits.max, 0)
+    offset = 0.0
+    for _ in range(40):
+        levels = (values + offset).round().clip(limits.min, limits.max)
+        error = levels.mean() - mean
+        if abs(error) <= max(_CLOSE * abs(mean), 0.5 / values.size):
+            break
+        reach /= 2
+        offset -= np.sign(error) * reach
+    return levels.astype(dtype)

@@ -1,0 +1,145 @@
+"""ALOCC: a denoising autoencoder R against a discriminator D (Sabokrou et al. 2018).
+
+The paper's D learns to reject R's outputs and is then asked to accept them, so its score swings
+from one epoch to the next. By default D therefore also learns the question that it will be asked:
+to accept R's version of a normal image, and to reject R's version of a distorted one. The
+distortions are made from the normal images, much as in "Old is Gold" (Zaheer et al. 2020).
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+from ml_collections import ConfigDict
+
+from jax_anomaly.methods import augment, autoencoder, comparison, descent, rules
+from jax_anomaly.methods.record import Method, Pictures, Scores, State, Weights
+
+Losses = dict[str, Array]
+
+_MEMORY = 100  # steps that the running figures average over
+
+
+def defaults(preset: str) -> ConfigDict:
+    config = autoencoder.defaults()
+    config.loss = {"reconstruction": 25.0, "distorted": 1.0}
+    config.train.update(steps=4000, noise=0.155, stop_error=0.15, beta1=0.5, learning_rate=1.5e-3)
+    config.augment = dict(augment.DEFAULTS)
+    config.score.update(by="combined", checkpoint="last")
+    if preset == "paper":
+        config.model.update(widths=(64, 128, 256), latent=1024)
+        config.loss.update(reconstruction=0.4, distorted=0.0)
+        config.train.update(descent.PLAIN_ADAM, batch_size=128, ema=0.0, stop_error=0.3)
+        config.score.update(comparison.PLAIN, by="drx")
+    return config
+
+
+RULES = {
+    **autoencoder.RULES,
+    **augment.RULES,
+    **comparison.whole_image_rules("combined", "drx", "dx"),
+    "train.stop_error": rules.FRACTION,
+}
+
+
+def init(key: Array, config: ConfigDict, images: Array) -> State:
+    first, second = jax.random.split(key)
+    r = autoencoder.init(first, config.model, images)
+    d = autoencoder.init_encoder(second, config.model, images, 1)
+    state = descent.init_each(config.train, r=r, d=d)
+    running = {k: jnp.float32(1) for k in ("error", "variance", "error_spread", "doubt_spread")}
+    return state._replace(weights=state.weights | {"running": running})
+
+
+def step(key: Array, config: ConfigDict, state: State, images: Array) -> tuple[State, Losses]:
+    """Both networks take a step against the other as it was."""
+    now, model = descent.current(state), config.model
+
+    def refine(key: Array, r: Weights, images: Array) -> Array:
+        return autoencoder.reconstruct(model, r, _noised(key, config, images))
+
+    def r_loss(key: Array, r: Weights, images: Array) -> Losses:
+        refined = refine(key, r, images)
+        error, doubt = autoencoder.error(images, refined), _doubt(config, now["d"], refined)
+        return {
+            "loss": jax.nn.softplus(doubt) + config.loss.reconstruction * error,
+            "error": error,
+            "variance": images.var(0).mean(),
+            "error_spread": jnp.log(error + 1e-9).std(),
+            "doubt_spread": doubt.std(),
+        }
+
+    def d_loss(key: Array, d: Weights, images: Array) -> Losses:
+        real, refined = (_doubt(config, d, x) for x in (images, refine(key, now["r"], images)))
+        loss = jax.nn.softplus(real) + jax.nn.softplus(-refined)
+        if weight := config.loss.distorted:
+            odd = autoencoder.reconstruct(
+                model, now["r"], distort(jax.random.fold_in(key, 1), images)
+            )
+            loss += (
+                weight * 2 * (jax.nn.softplus(refined) + jax.nn.softplus(-_doubt(config, d, odd)))
+            )
+        return {"loss": loss}
+
+    state, ours = descent.step_one(key, config.train, state, "r", images, r_loss)
+    state, theirs = descent.step_one(key, config.train, state, "d", images, d_loss)
+    rate = 1 / jnp.minimum(state.step + 1, _MEMORY)
+    running = {k: old + rate * (ours[k] - old) for k, old in state.weights["running"].items()}
+    losses = {"loss": ours["loss"], "mse": ours["error"], "discriminator": theirs["loss"]}
+    return State(state.step + 1, state.weights | {"running": running}, state.training), losses
+
+
+def converged(config: ConfigDict, state: State) -> Array:
+    """The paper's rule, with R's error as a share of the images' variance, which has no unit."""
+    running = state.weights["running"]
+    low = running["error"] < config.train.stop_error * running["variance"]
+    return low & (state.step >= _MEMORY)
+
+
+def validate(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Array:
+    return autoencoder.error(images, autoencoder.reconstruct(config.model, weights["r"], images))
+
+
+def score(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Scores:
+    """`drx` and `dx` are minus the logits of D(R(x)) and D(x).
+
+    `combined` adds `drx` and the logarithm of R's error, each over its deviation in training.
+    """
+    refined = autoencoder.reconstruct(config.model, weights["r"], images)
+    drx, dx = (_doubt(config, weights["d"], x) for x in (refined, images))
+    error, running = jnp.log(autoencoder.error(images, refined) + 1e-9), weights["running"]
+    combined = error / running["error_spread"].clip(0.05) + drx / running["doubt_spread"].clip(0.5)
+    return comparison.compare(config.score, images, refined, combined=combined, drx=drx, dx=dx)
+
+
+def preview(key: Array, config: ConfigDict, images: Array) -> Pictures:
+    rows = {"input": images, "noised": _noised(key, config, images)}
+    return rows | {"distorted": distort(key, images)} if config.loss.distorted else rows
+
+
+def distort(key: Array, images: Array) -> Array:
+    """Bend each image smoothly, or paste displaced parts of its neighbour in the batch over it."""
+    b, h, w, _ = images.shape
+    field_key, shift_key, sign_key, choice_key = jax.random.split(key, 4)
+    fields = jax.image.resize(jax.random.normal(field_key, (3, b, 4, 4)), (3, b, h, w), "linear")
+    bending = jax.random.bernoulli(choice_key, shape=(b, 1, 1))
+    pasted = ~bending & (fields[2] > 0)
+    shifts = jax.random.uniform(shift_key, (2, b, 1, 1), minval=1, maxval=3)
+    shifts *= jax.random.rademacher(sign_key, shifts.shape)
+    moves = jnp.where(bending[None], fields[:2], shifts * pasted[None]) * max(h, w) / 7
+    y, x = (jnp.indices((h, w))[:, None] + moves).round().astype(jnp.int32)
+    source = (jnp.arange(b)[:, None, None] + pasted) % b
+    return jnp.asarray(images)[source, y.clip(0, h - 1), x.clip(0, w - 1)]
+
+
+def _noised(key: Array, config: ConfigDict, images: Array) -> Array:
+    """`train.noise` is on the paper's scale of 0 to 1."""
+    return images + 2 * config.train.noise * jax.random.normal(key, images.shape)
+
+
+def _doubt(config: ConfigDict, d: Weights, images: Array) -> Array:
+    return -autoencoder.encode(config.model, d, images)[0][:, 0]
+
+
+METHOD = Method(
+    defaults, init, step, validate, score, preview=preview, rules=RULES, converged=converged
+)

@@ -1,0 +1,57 @@
+"""The encoders and decoders of the methods that have a `model.widths`, `hidden` and `latent`."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+from ml_collections import ConfigDict
+
+from jax_anomaly.methods import comparison, descent, rules
+from jax_anomaly.methods.record import Weights
+from jax_anomaly.networks.bottleneck import Decoder, Encoder
+
+RULES = descent.RULES | {
+    f"model.{key}": rules.several(rules.whole(1), at_least=0) for key in ("widths", "hidden")
+}
+
+
+def defaults() -> ConfigDict:
+    config = ConfigDict(comparison.WHOLE_IMAGE, type_safe=False)
+    config.model = {"widths": (16, 32), "hidden": (), "latent": 16}
+    config.train = {"batch_size": 32, **descent.DEFAULTS}
+    return config
+
+
+def init(key: Array, model: ConfigDict, images: Array, outputs: int | None = None) -> Weights:
+    """An `encoder` with `outputs`, by default `latent`, and a `decoder`."""
+    first, second = jax.random.split(key)
+    decoder = Decoder(model.widths, model.hidden, images.shape[1:])
+    return {
+        "encoder": init_encoder(first, model, images, outputs or model.latent),
+        "decoder": decoder.init(second, jnp.zeros((1, model.latent)))["params"],
+    }
+
+
+def init_encoder(key: Array, model: ConfigDict, images: Array, outputs: int) -> Weights:
+    return Encoder(model.widths, model.hidden, outputs).init(key, images[:1])["params"]
+
+
+def encode(model: ConfigDict, params: Weights, images: Array) -> tuple[Array, Array]:
+    """The outputs, and the features before them."""
+    encoder = Encoder(model.widths, model.hidden, len(params["output"]["bias"]))
+    outputs, features = encoder.apply({"params": params}, images)
+    return jnp.asarray(outputs), jnp.asarray(features)
+
+
+def decode(model: ConfigDict, params: Weights, codes: Array, shape: tuple[int, ...]) -> Array:
+    """Before the tanh that makes images of them."""
+    return jnp.asarray(Decoder(model.widths, model.hidden, shape).apply({"params": params}, codes))
+
+
+def reconstruct(model: ConfigDict, params: Weights, images: Array) -> Array:
+    codes, _ = encode(model, params["encoder"], images)
+    return jnp.tanh(decode(model, params["decoder"], codes, images.shape[1:]))
+
+
+def error(images: Array, reconstructions: Array) -> Array:
+    """Each image's mean squared error."""
+    return ((images - reconstructions) ** 2).reshape(images.shape[0], -1).mean(1)

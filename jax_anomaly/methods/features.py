@@ -1,0 +1,120 @@
+"""Each patch's pretrained features against the nearest in a bank of normal ones.
+
+After PatchCore (Roth et al. 2022) and AnomalyDINO (Damm et al. 2025).
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from ml_collections import ConfigDict
+
+from jax_anomaly import filters
+from jax_anomaly.errors import UserError
+from jax_anomaly.methods import comparison, pretrained, rules
+from jax_anomaly.methods.record import Method, Scores, Squares, Weights
+from jax_anomaly.networks.dinov2 import PATCH, DINOv2
+
+_CHUNK = 1024  # rows of the bank in one product, whose result then stays in the cache
+_DETAIL = 4  # pixels a patch's side at which maps are filtered
+
+
+def defaults(preset: str) -> ConfigDict:
+    config = ConfigDict(type_safe=False)
+    config.data = {"size": 280}
+    config.model = {"weights": "facebook/dinov2-small", "blocks": (4, 9), "bank": 8192}
+    config.model.dtype = "float32"
+    config.train = {"batch_size": 8}
+    config.score = {"batch_size": 1, "bilateral": 3.0, "edge": 0.15}
+    if preset == "paper":
+        config.data.size = 448
+        config.model.update(blocks=(12,), bank=2**18, dtype="bfloat16")
+    return config
+
+
+RULES = {
+    "model.dtype": rules.one_of("float32", "bfloat16"),
+    "model.bank": rules.whole(16, 2**22),
+    **{key: comparison.RULES[key] for key in ("score.bilateral", "score.edge")},
+}
+
+
+def check(config: ConfigDict) -> None:
+    if (size := config.data.size) % PATCH:
+        raise UserError(f"data.size={size} must divide by {PATCH}: use {size + -size % PATCH}")
+
+
+def fit(key: Array, config: ConfigDict, squares: Squares) -> Weights:
+    """The bank is an even random sample of all patches, so one pass fills it.
+
+    `owners` has the training file of each row, and -1 for the rows that pad it to whole chunks.
+    """
+    model, patches = config.model, (squares.shape[0] // PATCH) ** 2
+    network = pretrained.load(model.weights, max(model.blocks))
+    total = len(squares.files) * patches
+    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    chosen = np.sort(generator.choice(total, min(model.bank, total), replace=False))
+    padding = (0, -len(chosen) % min(_CHUNK, len(chosen)))
+    square, patch = (np.pad(a, padding).astype(np.int32) for a in np.divmod(chosen, patches))
+
+    @partial(jax.jit, donate_argnums=0)
+    def fill(bank: Array, network: Weights, images: Array, numbers: Array) -> Array:
+        found = jnp.stack([f.reshape(len(f), patches, -1) for f in embed(config, network, images)])
+        match = square[:, None] == numbers[None]
+        return jnp.where(match.any(1)[None, :, None], found[:, match.argmax(1), patch], bank)
+
+    bank = jnp.zeros((len(model.blocks), len(square), len(network["token"])))
+    on_device = jax.device_put(network)
+    for images, numbers in squares.batches():
+        bank = fill(jax.block_until_ready(bank), on_device, images, numbers)
+    owners = np.pad(squares.files[chosen // patches], padding, constant_values=-1)
+    return {"network": network, "bank": bank, "owners": owners}
+
+
+def without(weights: Weights, files: np.ndarray) -> Weights:
+    owners = np.asarray(weights["owners"])
+    return weights | {"owners": np.where(files[owners], -1, owners)}
+
+
+def embed(config: ConfigDict, network: Weights, images: Array) -> list[Array]:
+    """Unit vectors (b, rows, columns, d) from each of `model.blocks`."""
+    module = DINOv2.of(network, jnp.dtype(config.model.dtype))
+    tokens = module.apply({"params": network}, images)
+    chosen = (jnp.asarray(tokens[block - 1], jnp.float32) for block in config.model.blocks)
+    return [x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-12) for x in chosen]
+
+
+def nearest(
+    queries: Float[Array, "n d"], bank: Float[Array, "rows d"], usable: Array
+) -> Float[Array, " n"]:
+    """The cosine distance from each unit vector to the nearest `usable` row."""
+    chunk = min(_CHUNK, len(bank))
+
+    def closer(best: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
+        similarity = jnp.dot(queries, part[0].T, precision="highest") + part[1][None]
+        return jnp.maximum(best, similarity.max(1)), None
+
+    parts = bank.reshape(-1, chunk, bank.shape[1]), jnp.where(usable, 0.0, -2).reshape(-1, chunk)
+    return jnp.maximum(1 - jax.lax.scan(closer, 0 * queries[:, 0] - 1, parts)[0], 0)
+
+
+def score(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Scores:
+    """The mean distance over the blocks, enlarged and drawn to the image's edges."""
+    usable, embedded = weights["owners"] >= 0, embed(config, weights["network"], images)
+    distances = sum(
+        nearest(x.reshape(-1, x.shape[-1]), bank, usable).reshape(x.shape[:3])
+        for x, bank in zip(embedded, weights["bank"], strict=True)
+    ) / len(embedded)
+    b, rows, columns, _ = embedded[0].shape
+    detailed = (b, _DETAIL * rows, _DETAIL * columns)
+    guide = jax.image.resize(images, (*detailed, images.shape[3]), "linear")
+    maps = jax.image.resize(jnp.asarray(distances), detailed, "linear")
+    maps = filters.joint_bilateral(maps, guide, config.score.bilateral, config.score.edge)
+    return Scores(jax.image.resize(maps, images.shape[:3], "linear"), images)
+
+
+METHOD = Method(
+    defaults, fit=fit, score=score, rules=RULES, check=check, without=without, reconstructs=False
+)

@@ -1,0 +1,127 @@
+"""Noise2Noise binning (Ekman et al. 2018).
+
+Two halves of each 2x2 block are two views of the binned pixel, with independent noise. A network
+that learns to map each to the other can only learn what they share.
+
+The functions take `blocks`: (b, h, w, 4c), with each block's pixels in reading order as channels.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+from ml_collections import ConfigDict
+
+from jax_anomaly.errors import UserError
+from jax_anomaly.methods import descent, rules
+from jax_anomaly.methods.record import Method, Pictures, State, Weights
+from jax_anomaly.networks.denoiser import Denoiser
+
+# The three ways to halve a block, as the sign of each pixel: diagonals, rows and columns.
+_HALVES = ((1, -1, -1, 1), (1, 1, -1, -1), (1, -1, 1, -1))
+
+
+def defaults(preset: str) -> ConfigDict:
+    config = ConfigDict(type_safe=False)
+    config.data = {"factor": 2, "size": 32, "pairs": "diagonal", "lean": 0.5}
+    config.model = {"widths": (48, 64), "blocks": 1, "fold": 2, "dtype": "float32"}
+    config.train = {**descent.DEFAULTS, "steps": None, "checkpoint_every": 2000}
+    if preset == "paper":
+        config.data.update(size=128, lean=1.0)
+        config.model.update(widths=(64, 128, 256), blocks=2, fold=1, dtype="bfloat16")
+        config.train.update(descent.PLAIN_ADAM, steps=50_000)
+    return config
+
+
+RULES = {
+    **descent.RULES,
+    "data.factor": rules.one_of(2, 4),
+    "data.size": rules.whole(4, 1024),
+    "data.pairs": rules.one_of("diagonal", "random"),
+    "data.lean": rules.Rule("from 0.1 to 1", lambda v: rules.NUMBER.accepts(v) and 0.1 <= v <= 1),
+    "model.dtype": rules.one_of("float32", "bfloat16"),
+    "train.steps": rules.optional(rules.whole(1)),
+}
+
+
+def check(config: ConfigDict) -> None:
+    size, stride = config.data.size, config.model.fold * 2 ** (len(config.model.widths) - 1)
+    if size % stride:
+        raise UserError(f"data.size={size} must divide by {stride}: use {size + -size % stride}")
+
+
+def steps_for(pixels: int) -> int:
+    """The default for `train.steps`, by the number of binned pixels. More would learn the noise."""
+    return min(max(pixels // 5000, 3), 100) * 100
+
+
+def halves(key: Array, blocks: Array, pairs: str) -> tuple[Array, Array]:
+    """The means of two halves of each block: its diagonals, or a random split of each."""
+    pixels, signs = jnp.split(blocks, 4, axis=-1), jnp.array(_HALVES, blocks.dtype)
+    which = 0
+    if pairs == "random":
+        signs = jnp.concatenate([signs, -signs])
+        which = jax.random.randint(key, (*blocks.shape[:3], 1), 0, len(signs))
+    mean = sum(pixels) / 4
+    difference = sum(signs[which, i] * pixel for i, pixel in enumerate(pixels)) / 4
+    return jnp.asarray(mean + difference), jnp.asarray(mean - difference)
+
+
+def pair(first: Array, second: Array, lean: float) -> tuple[Array, Array]:
+    """An input and a target whose noises are uncorrelated. With a `lean` of 1 they are the halves.
+
+    With less, the input is nearer the mean of both and so less noisy, and the target makes up for
+    it by leaning further the other way (as in Pang et al. 2021).
+    """
+    mean, difference = (first + second) / 2, (first - second) / 2
+    return mean + lean * difference, mean - difference / lean
+
+
+def init(key: Array, config: ConfigDict, blocks: Array) -> State:
+    one = blocks[:1, ..., : blocks.shape[-1] // 4]
+    return descent.init(config.train, _network(config).init(key, one)["params"])
+
+
+def step(
+    key: Array, config: ConfigDict, state: State, blocks: Array
+) -> tuple[State, dict[str, Array]]:
+    def loss_fn(key: Array, params: Weights, blocks: Array) -> dict[str, Array]:
+        return {"loss": validate(key, config, params, blocks)}
+
+    return descent.step(key, config.train, state, blocks, loss_fn)
+
+
+def validate(key: Array, config: ConfigDict, weights: Weights, blocks: Array) -> Array:
+    """With the halves in either order, and the crop in any of its eight orientations."""
+    split_key, turn_key = jax.random.split(key)
+    swap, *turns = jax.random.bernoulli(turn_key, shape=(4, len(blocks), 1, 1, 1))
+    a, b = halves(split_key, blocks, config.data.pairs)
+    both = jnp.concatenate(pair(jnp.where(swap, a, b), jnp.where(swap, b, a), config.data.lean), -1)
+    both = jnp.where(turns[0], both[:, ::-1], both)
+    both = jnp.where(turns[1], both[:, :, ::-1], both)
+    given, target = jnp.split(jnp.where(turns[2], both.swapaxes(1, 2), both), 2, axis=-1)
+    return ((_apply(config, weights, given) - target) ** 2).mean((1, 2, 3))
+
+
+def binned(key: Array, config: ConfigDict, weights: Weights, blocks: Array) -> Array:
+    """The mean of the network's outputs for the two halves. One is turned, so errors differ."""
+    a, b = halves(key, blocks, config.data.pairs)
+    first, second = pair(a, b, config.data.lean)[0], pair(b, a, config.data.lean)[0]
+    upright, turned = _apply(config, weights, first), _apply(config, weights, second[:, ::-1, ::-1])
+    return (upright + turned[:, ::-1, ::-1]) / 2
+
+
+def pictures(key: Array, config: ConfigDict, weights: Weights, blocks: Array) -> Pictures:
+    mean = sum(halves(key, blocks, "diagonal")) / 2
+    rows = {"mean": jnp.asarray(mean), "network": binned(key, config, weights, blocks)}
+    return {title: row / (3 * rows["mean"].std() + 1e-9) for title, row in rows.items()}
+
+
+def _network(config: ConfigDict) -> Denoiser:
+    return Denoiser(**config.model.to_dict() | {"dtype": jnp.dtype(config.model.dtype)})
+
+
+def _apply(config: ConfigDict, params: Weights, images: Array) -> Array:
+    return jnp.asarray(_network(config).apply({"params": params}, images))
+
+
+METHOD = Method(defaults, init, step, validate, pictures=pictures, rules=RULES, check=check)

@@ -1,0 +1,121 @@
+"""Principal component analysis: an image against its projection on the main axes of normal ones."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from ml_collections import ConfigDict
+
+from jax_anomaly.methods import comparison
+from jax_anomaly.methods.record import Latent, Method, Scores, Squares, Weights
+
+_MOST_FOR_COVARIANCE = 2048  # pixels; its matrix takes 16 MB
+_SPARE_AXES, _MOST_PASSES, _SETTLED = 32, 30, 1e-5
+_BLOCKS = 4
+
+
+def defaults(preset: str) -> ConfigDict:
+    config = ConfigDict(comparison.WHOLE_IMAGE, type_safe=False)
+    config.model = {"latent": 2 if preset == "paper" else 32}
+    config.train = {"batch_size": 512}
+    return config
+
+
+def fit(key: Array, config: ConfigDict, squares: Squares) -> Weights:
+    """The `mean`, the unit `axes` (k, pixels), the `variances` along them and their `total`.
+
+    Small images take one pass, for their covariance. Large ones take a few passes of subspace
+    iteration (Halko, Martinsson and Tropp 2011), whose memory is linear in the pixels.
+    """
+    from scipy import linalg
+
+    pixels, count = int(np.prod(squares.shape)), len(squares.files)
+    wanted = max(min(config.model.latent, count - 1, pixels), 1)
+    if pixels <= _MOST_FOR_COVARIANCE:
+        mean, total, covariance = _moments(squares, None)
+        variances, axes = linalg.eigh(covariance, subset_by_index=(pixels - wanted, pixels - 1))
+    else:
+        width = min(2 * wanted + _SPARE_AXES, pixels)
+        image, before = np.array(jax.random.normal(key, (pixels, width))), np.zeros(wanted)
+        for _ in range(_MOST_PASSES):
+            basis = linalg.qr(image, mode="economic")[0]
+            mean, total, image = _moments(squares, basis)
+            variances, turn = linalg.eigh(
+                basis.T @ image, subset_by_index=(width - wanted, width - 1)
+            )
+            if np.abs(variances - before).sum() <= _SETTLED * total:
+                break
+            before = variances
+        axes = basis @ turn
+    variances, axes = variances[::-1].clip(0), axes.T[::-1]
+    # An axis with no variance is arbitrary, and would explain away some of a defect.
+    axes = axes * (variances > 1e-6 * total + 1e-12)[:, None]
+    largest = np.take_along_axis(axes, np.abs(axes).argmax(1)[:, None], 1)
+    weights = {"mean": mean.reshape(squares.shape), "axes": axes * np.sign(largest)}
+    weights |= {"variances": variances, "total": total}
+    return {name: np.asarray(value, np.float32) for name, value in weights.items()}
+
+
+def encode(config: ConfigDict, weights: Weights, images: Array) -> Array:
+    centred = (images - weights["mean"][None]).reshape(images.shape[0], -1)
+    return jnp.dot(centred, weights["axes"].T, precision="highest")
+
+
+def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int, ...]) -> Array:
+    centred = jnp.dot(codes, weights["axes"], precision="highest")
+    return centred.reshape(codes.shape[0], *shape) + weights["mean"][None]
+
+
+def score(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Scores:
+    rebuilt = decode(config, weights, encode(config, weights, images), images.shape[1:])
+    return comparison.compare(config.score, images, rebuilt)
+
+
+def _moments(squares: Squares, basis: np.ndarray | None) -> tuple[np.ndarray, float, np.ndarray]:
+    """The mean, the total variance, and the covariance times `basis`, or else its lower half."""
+    sums, origin, on_device = None, None, jax.device_put(basis)
+    for images, numbers in squares.batches():
+        # Around a point near the mean, so that the sums do not cancel.
+        origin = _centre(images, numbers) if origin is None else origin
+        sums = jax.block_until_ready(_add(sums, images, numbers, origin, on_device))
+    first, second, products = jax.tree.map(lambda a: np.asarray(a) / len(squares.files), sums)
+    if basis is None:
+        padded = [np.pad(block, ((0, 0), (0, len(first) - block.shape[1]))) for block in products]
+        products = np.concatenate(padded)
+    products = products - np.outer(first, first if basis is None else first @ basis)
+    return np.asarray(origin) + first, max(second.sum() - first @ first, 0.0), products
+
+
+@jax.jit
+def _centre(images: Array, numbers: Array) -> Array:
+    return images.reshape(len(images), -1).mean(0, where=numbers[:, None] >= 0)
+
+
+@jax.jit(donate_argnums=0)
+def _add(
+    sums: tuple[Array, ...] | None,
+    images: Array,
+    numbers: Array,
+    origin: Array,
+    basis: Array | None,
+) -> tuple[Array, ...]:
+    x = (images.reshape(len(images), -1) - origin[None]) * (numbers[:, None] >= 0)
+    with jax.default_matmul_precision("highest"):
+        if basis is None:  # it is symmetric, so the blocks above the diagonal are not needed
+            ends = np.linspace(0, x.shape[1], _BLOCKS + 1).astype(int)
+            products = [x[:, a:b].T @ x[:, :b] for a, b in itertools.pairwise(ends)]
+        else:
+            products = x.T @ (x @ basis)
+    terms = (x.sum(0), (x * x).sum(0), products)
+    return terms if sums is None else jax.tree.map(jnp.add, sums, terms)
+
+
+METHOD = Method(
+    defaults,
+    fit=fit,
+    score=score,
+    rules=comparison.whole_image_rules(),
+    latent=Latent(encode, decode, generative=False),
+)

@@ -1,0 +1,47 @@
+"""The small U-Net of Noise2Noise binning."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jax_anomaly.networks.convolution import Conv
+from jax_anomaly.networks.layers import fold, unfold
+
+
+class Denoiser(nn.Module):
+    """It adds a correction to its input, and starts with none.
+
+    Nothing is normalised, so a pixel's result depends on its surroundings alone and tiles agree.
+
+    Attributes:
+        widths: channels at each level.
+        blocks: residual blocks at each level, on the way down and again on the way up.
+        fold: the side of the pixel squares that are folded into channels first.
+        dtype: the type to compute in.
+    """
+
+    widths: Sequence[int]
+    blocks: int
+    fold: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, images: Float[Array, "b h w c"]) -> Float[Array, "b h w c"]:
+        def refined(x: Array) -> Array:
+            for _ in range(self.blocks):
+                hidden = nn.relu(Conv(x.shape[-1])(x))
+                x += Conv(x.shape[-1], nn.initializers.zeros)(hidden)
+            return x
+
+        folded = fold(images.astype(self.dtype), self.fold)
+        x, skips = Conv(self.widths[0])(folded), []
+        for width in self.widths[1:]:
+            skips.append(x := refined(x))
+            x = nn.Dense(width, dtype=self.dtype)(fold(x, 2))
+        x = refined(x)
+        for skip in reversed(skips):
+            x = refined(skip + unfold(nn.Dense(4 * skip.shape[-1], dtype=self.dtype)(x), 2))
+        return images + unfold(Conv(folded.shape[-1], nn.initializers.zeros)(x), self.fold)

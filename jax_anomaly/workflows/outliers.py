@@ -1,0 +1,77 @@
+"""The training images that a method holds to be outliers: a list, pictures and a report."""
+
+from typing import Any
+
+import numpy as np
+
+from jax_anomaly import hosts
+from jax_anomaly.data import layouts
+from jax_anomaly.data.outputs import as_path_cell, csv_bytes, png_bytes, printable
+from jax_anomaly.data.samples import Sample
+from jax_anomaly.workflows import latents, normals, pictures, plots, progress, report
+from jax_anomaly.workflows.model import Model
+
+_PICTURED, _ROW = 48, 8
+
+
+def find(model: Model, split: layouts.Dataset) -> None:
+    """Write `outliers/` in the run folder."""
+    assert model.method.cutoff
+    if (cutoff := model.method.cutoff(model.config, model.params)) is None:
+        return
+    samples = [*split.train, *split.val]
+    scores = _scores(model, samples)
+    # The network fits what it was trained on more closely than what was held out.
+    trained, held_out = np.split(scores, [len(split.train)])
+    if len(held_out) > 2:
+        held_out *= min(np.median(trained) / max(np.median(held_out), 1e-12), 1)
+    order = np.argsort(-scores, kind="stable").tolist()
+    found = [index for index in order if scores[index] > cutoff]
+    grid = cutoff * 2 ** np.linspace(-1, 1.5, 21)
+    counts = (scores[None] > grid[:, None]).sum(1)
+
+    listed = [{"path": samples[index].name, "score": float(scores[index])} for index in found]
+    record = {"cutoff": cutoff, "images": len(samples), "outliers": listed}
+    model.run.write(normals.OUTLIERS, record)
+    rows = ([as_path_cell(one["path"]), one["score"]] for one in record["outliers"])
+    picture = _picture(model, [samples[index] for index in (found or order)[:_PICTURED]])
+    chart = plots.counts("λ", "outliers", grid, counts, cutoff)
+    page = report.render(
+        "outliers.html",
+        run=model.run.path.name,
+        summary={"synthetic": split.synthetic},
+        chart=report.uri("svg+xml", chart),
+        picture=report.webp(picture),
+        pictured=_PICTURED,
+        **record,
+    )
+    for name, content in {
+        "outliers.csv": csv_bytes(["path", "score"], rows),
+        "counts.csv": csv_bytes(["lambda", "outliers"], zip(grid, counts, strict=True)),
+        "outliers.png": png_bytes(picture),
+        "report.html": page,
+    }.items():
+        model.run.write_bytes(f"outliers/{name}", content)
+    where = printable(str(model.run.path / "outliers/report.html"))
+    progress.note(f"{len(found)} of {len(samples)} training images are outliers: {where}")
+    hosts.gather(None)
+
+
+def _scores(model: Model, samples: list[Sample]) -> np.ndarray:
+    own = hosts.share(samples)
+    scored = progress.counted(model.scorer(own), "finding outliers", len(own))
+    shares = hosts.each(lambda: [one.score for one in scored])
+    scores = np.empty(len(samples))
+    for host, share in enumerate(shares):
+        scores[host :: len(shares)] = share
+    return scores
+
+
+def _picture(model: Model, samples: list[Sample]) -> np.ndarray:
+    images = np.stack([model.input_format.centre(sample) for sample in samples])
+    regular, sparse = latents.split(model, images)
+    rows: dict[str, Any] = {}
+    for start in range(0, len(images), _ROW):
+        part, title = slice(start, start + _ROW), f"{start + 1} to {min(start + _ROW, len(images))}"
+        rows |= {title: images[part], f"{title}: L": regular[part], f"{title}: S": sparse[part] / 2}
+    return pictures.grid(rows)
