@@ -2,8 +2,8 @@
 
     python -m benchmarks.anoddpm DATA --workdir runs/paper_table
 
-Trains a simplex and a Gaussian model with equal budgets, or reuses them. Masks follow the
-paper's protocol: the pixel threshold alone.
+Trains a simplex model, a Gaussian one and f-AnoGAN with equal budgets, or reuses them. Masks follow
+the paper's protocol: the pixel threshold alone.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import jax_anomaly as ja
 from benchmarks.tables import markdown
 from jax_anomaly.data.samples import GOOD
 from jax_anomaly.methods import comparison
-from jax_anomaly.workflows import evaluation, normals, progress, settings
+from jax_anomaly.workflows import evaluation, logs, normals, progress, settings
 from jax_anomaly.workflows.scoring import Scored
 from jax_anomaly.workflows.thresholds import Normals, Thresholds
 
@@ -34,6 +34,7 @@ FIGURES = {
     "image AUROC": "image_auroc",
 }
 PAPER = {f"score.{key}": value for key, value in comparison.PLAIN.items()}
+FANOGAN = Path(__file__).parents[1] / "configs/lgg_fanogan.py"
 MARGIN = {"score.margin": comparison.DEFAULTS["margin"]}
 SAMPLERS = {
     "single, no noise, depth 50 (the default)": (1, {}),
@@ -112,6 +113,10 @@ def main() -> None:
         )
     paper.append(["simplex", "default", 50, *default.figures({})])
     paper.append(best([["Gaussian", "default", d, *r.figures({})] for d, r in singles.items()]))
+    gan = ja.train(args.data, args.workdir / "fanogan", config=FANOGAN)
+    rebuilt = Reconstructed(gan.run.path, {})
+    paper.append(["f-AnoGAN", "squared, calibrated", None, *rebuilt.figures(PAPER)])
+    paper.append(["f-AnoGAN", "default", None, *rebuilt.figures({})])
     paper.append(["none", "brightness, default filters", None, *default.figures({}, black=True)])
 
     passes = [
@@ -122,6 +127,8 @@ def main() -> None:
 
     print(markdown(["noise", "scoring", "λ", *FIGURES], paper))
     print("Gaussian's λ is the best by Dice on the test set.\n")
+    for run in (default.model.run, gan.run):
+        print(f"{run.path.name} trained for {logs.read(run)[-1]['seconds']:.0f} s")
     print(markdown(["sampler", "passes", *FIGURES], passes))
     results = {"figures": list(FIGURES), "paper": paper, "passes": passes}
     (args.workdir / "results.json").write_text(json.dumps(results, indent=2))

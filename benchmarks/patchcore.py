@@ -15,8 +15,7 @@ from PIL import Image
 from jax_anomaly.data import layouts, views
 from jax_anomaly.data.samples import GOOD, Sample
 from jax_anomaly.metrics import Curve
-
-_MEAN, _DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+from jax_anomaly.networks.dinov2 import DEVIATION, MEAN
 
 
 def _batches(samples: Sequence[Sample], size: int = 8) -> Iterator[torch.Tensor]:
@@ -25,7 +24,7 @@ def _batches(samples: Sequence[Sample], size: int = 8) -> Iterator[torch.Tensor]
             Image.open(sample.source).convert("RGB").resize((256, 256), Image.Resampling.BILINEAR)
             for sample in samples[start : start + size]
         ]
-        scaled = (np.stack(images) / np.float32(255) - _MEAN) / _DEVIATION
+        scaled = (np.stack(images) / np.float32(255) - MEAN) / DEVIATION
         yield torch.from_numpy(scaled).permute(0, 3, 1, 2)
 
 

@@ -23,11 +23,11 @@ _HALVES = ((1, -1, -1, 1), (1, 1, -1, -1), (1, -1, 1, -1))
 def defaults(preset: str) -> ConfigDict:
     config = ConfigDict(type_safe=False)
     config.data = {"factor": 2, "size": 32, "pairs": "diagonal", "lean": 0.5}
-    config.model = {"widths": (48, 64), "blocks": 1, "fold": 2, "dtype": "float32"}
+    config.model = {"widths": (24, 48), "blocks": 1, "dtype": "float32"}
     config.train = {**descent.DEFAULTS, "steps": None, "checkpoint_every": 2000}
     if preset == "paper":
         config.data.update(size=128, lean=1.0)
-        config.model.update(widths=(64, 128, 256), blocks=2, fold=1, dtype="bfloat16")
+        config.model.update(widths=(64, 128, 256), blocks=2, dtype="bfloat16")
         config.train.update(descent.PLAIN_ADAM, steps=50_000)
     return config
 
@@ -44,14 +44,14 @@ RULES = {
 
 
 def check(config: ConfigDict) -> None:
-    size, stride = config.data.size, config.model.fold * 2 ** (len(config.model.widths) - 1)
+    size, stride = config.data.size, 2 ** (len(config.model.widths) - 1)
     if size % stride:
         raise UserError(f"data.size={size} must divide by {stride}: use {size + -size % stride}")
 
 
 def steps_for(pixels: int) -> int:
     """The default for `train.steps`, by the number of binned pixels. More would learn the noise."""
-    return min(max(pixels // 5000, 3), 100) * 100
+    return min(max(pixels // 8000, 3), 60) * 100
 
 
 def halves(key: Array, blocks: Array, pairs: str) -> tuple[Array, Array]:

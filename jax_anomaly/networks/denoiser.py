@@ -19,13 +19,11 @@ class Denoiser(nn.Module):
     Attributes:
         widths: channels at each level.
         blocks: residual blocks at each level, on the way down and again on the way up.
-        fold: the side of the pixel squares that are folded into channels first.
         dtype: the type to compute in.
     """
 
     widths: Sequence[int]
     blocks: int
-    fold: int
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
@@ -36,12 +34,11 @@ class Denoiser(nn.Module):
                 x += Conv(x.shape[-1], nn.initializers.zeros)(hidden)
             return x
 
-        folded = fold(images.astype(self.dtype), self.fold)
-        x, skips = Conv(self.widths[0])(folded), []
+        x, skips = Conv(self.widths[0])(images.astype(self.dtype)), []
         for width in self.widths[1:]:
             skips.append(x := refined(x))
             x = nn.Dense(width, dtype=self.dtype)(fold(x, 2))
         x = refined(x)
         for skip in reversed(skips):
             x = refined(skip + unfold(nn.Dense(4 * skip.shape[-1], dtype=self.dtype)(x), 2))
-        return images + unfold(Conv(folded.shape[-1], nn.initializers.zeros)(x), self.fold)
+        return images + Conv(images.shape[-1], nn.initializers.zeros)(x)

@@ -14,7 +14,7 @@ from jax_anomaly.networks.layers import fold
 
 PATCH = 14
 HEAD = 64  # channels, in every size of the model
-_MEAN, _DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, None, None, None]
+MEAN, DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, None, None, None]
 
 
 class DINOv2(nn.Module):
@@ -39,7 +39,7 @@ class DINOv2(nn.Module):
 
     @nn.compact
     def __call__(self, images: Float[Array, "b h w c"]) -> list[Float[Array, "b rows columns d"]]:
-        patches = fold(((images + 1) / 2 - _MEAN) / _DEVIATION, PATCH)  # grey becomes colour
+        patches = fold(((images + 1) / 2 - MEAN) / DEVIATION, PATCH)  # grey becomes colour
         b, rows, columns, _ = patches.shape
         zeros = nn.initializers.zeros
         stored = self.param("positions", zeros, (self.grid, self.grid, self.width))

@@ -1,0 +1,75 @@
+import io
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import ndimage
+from skimage import data, transform
+
+from jax_anomaly.data import blocks
+from jax_anomaly.methods import noise2noise
+
+KEY = jax.random.key(0)
+
+
+def views(image, factor, pairs="diagonal"):
+    found = blocks.Blocks.of(image, factor)
+    folded = found.values.reshape(1, *found.values.shape[:2], -1)
+    halves = noise2noise.halves(KEY, folded, pairs)
+    return [np.asarray(half[0]) * (found.unit or 1) + found.mean for half in halves]
+
+
+@pytest.mark.parametrize("factor", [2, 4])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_both_views_of_a_ramp_are_its_value_at_the_centre_of_the_block(factor, channels):
+    def ramp(y, x):
+        return np.dstack([(3 + c) * y - (7 - 2 * c) * x for c in range(channels)]).astype("f")
+
+    centres = np.indices((17 // factor, 22 // factor)) * factor + (factor - 1) / 2
+    for view in views(ramp(*np.indices((17, 22))), factor):
+        np.testing.assert_allclose(view, ramp(*centres), atol=1e-4)
+
+
+def test_random_views_share_a_centre_on_average_and_no_pixel():
+    ramp = np.indices((200, 200)).sum(0)[..., None].astype("f")
+    first, second = views(ramp, 2, "random")
+    np.testing.assert_allclose(
+        (first + second) / 2, transform.downscale_local_mean(ramp, (2, 2, 1)), atol=1e-3
+    )
+    assert abs((first - second).mean()) < 0.03 < (first - second).std()
+
+
+@pytest.mark.parametrize("pairs", ["diagonal", "random"])
+@pytest.mark.parametrize("lean", [0.5, 1])
+def test_the_noise_of_the_input_says_nothing_of_the_targets(pairs, lean):
+    noise = np.random.default_rng(0).poisson(3, (300, 300, 3)).astype("f")
+    given, target = noise2noise.pair(*views(noise, 2, pairs), lean)
+    assert abs(np.corrcoef(given.ravel(), target.ravel())[0, 1]) < 0.015
+
+
+@pytest.mark.parametrize(("rate", "dtype"), [(0.05, "u1"), (2.3, "u2"), (250, "u1"), (-3.4, "i2")])
+def test_rounding_and_clipping_keep_the_mean(rate, dtype):
+    rng = np.random.default_rng(0)
+    image = (np.sign(rate) * rng.poisson(abs(rate), (128, 128, 1)).clip(0, 255)).astype(dtype)
+    found = blocks.Blocks.of(image, 2)
+    for spread in (0.01, 1):
+        result = found.restored(spread * rng.normal(size=(64, 64, 1)), image.dtype)
+        assert result.dtype == dtype
+        assert result.mean() == pytest.approx(image.mean(), rel=0.003)
+
+
+def test_correlated_noise_is_told_from_white_noise():
+    rng, clean = np.random.default_rng(0), data.astronaut()[:256, :256].astype(float)
+    white = clean + rng.normal(0, 15, clean.shape)
+    Image.fromarray(white.clip(0, 255).astype("u1")).save(
+        stream := io.BytesIO(), "JPEG", quality=85
+    )
+    mosaic = np.zeros_like(white)
+    for c, y, x in [(0, 0, 0), (1, 0, 1), (1, 1, 0), (2, 1, 1)]:
+        mosaic[y::2, x::2, c] = white[y::2, x::2, c] * (2 if c == 1 else 4)
+    demosaiced = ndimage.convolve(mosaic, np.outer([1, 2, 1], [1, 2, 1])[..., None] / 16)
+    for image in (white, white[..., :1], rng.poisson(clean / 10), np.zeros_like(clean)):
+        assert not blocks.looks_correlated(image)
+    for image in (np.asarray(Image.open(stream)), demosaiced, demosaiced[..., 1:2]):
+        assert blocks.looks_correlated(image)

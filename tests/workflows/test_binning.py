@@ -1,0 +1,112 @@
+import mrcfile
+import numpy as np
+import pytest
+from PIL import Image
+from skimage.transform import downscale_local_mean
+
+import jax_anomaly as ja
+from jax_anomaly.data import files
+
+TINY = {"data.size": 16, "model.widths": (8,), "train.batch_size": 8}
+TINY |= {"train.steps": 150, "train.warmup_steps": 5, "train.learning_rate": 0.01}
+
+
+def scene(h, w, seed=0):
+    """Clean and noisy, with negative values."""
+    y, x = np.indices((h, w))
+    clean = 30 * np.sin(y / 9) * np.cos(x / 13) + 40 * (x > w / 2) - 50
+    return clean, (clean + np.random.default_rng(seed).normal(0, 20, (h, w))).astype("f")
+
+
+def gain(result, clean, noisy, factor=2):
+    h, w = result.shape
+    truth, mean = (
+        downscale_local_mean(x[: h * factor, : w * factor], factor) for x in (clean, noisy)
+    )
+    return 10 * np.log10(np.mean((mean - truth) ** 2) / np.mean((result - truth) ** 2))
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    ja.bin(scene(128, 128)[1], workdir=(run := tmp_path_factory.mktemp("binner")), overrides=TINY)
+    return run
+
+
+def test_a_saved_network_beats_the_mean_on_new_images_in_any_units(network):
+    before = (network / "checkpoints.json").read_bytes()
+    clean, noisy = scene(301, 83, seed=1)  # several tiles
+    result, in_volts = ja.bin([noisy, noisy.astype("f8") * 1e-9 + 5], workdir=network)
+    assert (result.shape, result.dtype, in_volts.dtype) == ((150, 41), "f4", "f8")
+    assert gain(result, clean, noisy) > 5
+    assert result.mean() == pytest.approx(noisy[:300, :82].mean(), rel=1e-5)
+    np.testing.assert_allclose((in_volts - 5) * 1e9, result, atol=0.01)
+    assert (network / "checkpoints.json").read_bytes() == before
+
+
+def test_factor_4_on_a_stack_from_the_command_line(cli, tmp_path):
+    clean, noisy = zip(*(scene(70, 90, seed) for seed in range(6)), strict=True)
+    mrcfile.write(tmp_path / "in.mrc", np.stack(noisy), voxel_size=1.5)
+    flags = [f"--set={key}={value}" for key, value in TINY.items()]
+    status, out, err = cli(
+        "bin", tmp_path / "in.mrc", "--out", tmp_path / "out.mrc", "--factor", 4, *flags
+    )
+    assert status == 0
+    assert "correlated" not in err
+    with mrcfile.open(tmp_path / "out.mrc") as result:
+        assert (result.data.shape, result.voxel_size.item()) == ((6, 17, 22), (6, 6, 1.5))
+        assert gain(result.data[3], clean[3], noisy[3], 4) > 1
+    assert Image.open(out.split()[-1]).width > 3 * 88
+
+
+def test_a_folder_keeps_its_names_and_can_be_trained_on(network, cli, tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    (source / "day 2").mkdir(parents=True)
+    grey = (scene(40, 50)[1] + 150).astype("u1")
+    images = {
+        "a.png": grey,
+        "a.jpg": grey,
+        "day 2/a.png": np.dstack([grey, grey[::-1], grey]),
+        "flat.png": 0 * grey + 7,
+    }
+    for name, pixels in images.items():
+        Image.fromarray(pixels).save(source / name)
+    (source / "notes.txt").write_text("dose")
+    for _ in range(2):
+        status, _, err = cli("bin", source, "--out", out, "--workdir", network)
+        assert status == 0
+    assert "a.jpg looks correlated" in err
+    assert "notes.txt" in err
+    assert files.find_images(files.absolute(out)) == sorted(images)
+    for name in images:
+        old, new = (np.asarray(Image.open(folder / name)) for folder in (source, out))
+        assert new.shape == (20, 25, *old.shape[2:])
+        np.testing.assert_allclose(new.mean((0, 1)), old.mean((0, 1)), rtol=0.005)
+
+
+def test_mistakes_are_refused_and_nothing_is_lost(network, trained, cli, tmp_path):
+    np.save(good := tmp_path / "a.npy", scene(20, 20)[1])
+    np.save(tmp_path / "nan.npy", np.full((6, 20, 20), np.nan))
+    np.save(tmp_path / "line.npy", np.zeros((1, 20)))
+    (tmp_path / "mine.npy").write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for given, out, more, message in [
+        (good, good, [], "would be replaced"),
+        (good, tmp_path, [], "would be replaced"),
+        (good, tmp_path / "mine.npy", [], "not this command's"),
+        (good, tmp_path / "b.png", [], "end it in .npy"),
+        (tmp_path, tmp_path / "inner", [], "within the input"),
+        (tmp_path / "nan.npy", tmp_path / "b.npy", [], "NaN"),
+        (tmp_path / "line.npy", tmp_path / "b.npy", [], "smaller than one block"),
+        (tmp_path / "absent.npy", tmp_path / "b.npy", [], "absent.npy"),
+        (good, tmp_path / "b.npy", ["--factor", 4], "data.factor is 2 there"),
+        (good, tmp_path / "b.npy", ["--workdir", trained], "anoddpm does not bin"),
+    ]:
+        status, _, err = cli("bin", given, "--out", out, "--workdir", network, *more)
+        assert status == 2
+        assert message in err
+    assert {path: path.read_bytes() for path in tmp_path.glob("[!.]*")} == before
+    assert "bins images" in cli("evaluate", network)[2]
+    assert (
+        "jax-anomaly bin"
+        in cli("train", good, "--workdir", tmp_path / "r", "--method=noise2noise")[2]
+    )
