@@ -37,8 +37,9 @@ def parity() -> float:
     from jax_anomaly.networks.dinov2 import DEVIATION, MEAN, DINOv2
 
     name, worst = "facebook/dinov2-small", 0.0
-    theirs, params = Dinov2Model.from_pretrained(name).eval(), pretrained.load(name, 12)
+    theirs = Dinov2Model.from_pretrained(name).eval()
     for size in (280, 518):
+        params = pretrained.load(name, 12, size)
         images = np.random.default_rng(0).uniform(-1, 1, (1, size, size, 3)).astype(np.float32)
         given = torch.from_numpy(((images + 1) / 2 - MEAN) / DEVIATION).permute(0, 3, 1, 2)
         with torch.no_grad():

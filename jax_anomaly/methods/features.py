@@ -17,7 +17,7 @@ from jax_anomaly.methods import comparison, pretrained, rules
 from jax_anomaly.methods.record import Method, Scores, Squares, Weights
 from jax_anomaly.networks.dinov2 import PATCH, DINOv2
 
-_CHUNK = 1024  # rows of the bank in one product, whose result then stays in the cache
+_CHUNK = 2048  # rows of the bank in one product
 _DETAIL = 4  # pixels a patch's side at which maps are filtered
 
 
@@ -52,7 +52,7 @@ def fit(key: Array, config: ConfigDict, squares: Squares) -> Weights:
     `owners` has the training file of each row, and -1 for the rows that pad it to whole chunks.
     """
     model, patches = config.model, (squares.shape[0] // PATCH) ** 2
-    network = pretrained.load(model.weights, max(model.blocks))
+    network = pretrained.load(model.weights, max(model.blocks), squares.shape[0])
     total = len(squares.files) * patches
     generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     chosen = np.sort(generator.choice(total, min(model.bank, total), replace=False))
@@ -60,17 +60,22 @@ def fit(key: Array, config: ConfigDict, squares: Squares) -> Weights:
     square, patch = (np.pad(a, padding).astype(np.int32) for a in np.divmod(chosen, patches))
 
     @partial(jax.jit, donate_argnums=0)
-    def fill(bank: Array, network: Weights, images: Array, numbers: Array) -> Array:
-        found = jnp.stack([f.reshape(len(f), patches, -1) for f in embed(config, network, images)])
+    def fill(banks: list[Array], network: Weights, images: Array, numbers: Array) -> list[Array]:
         match = square[:, None] == numbers[None]
-        return jnp.where(match.any(1)[None, :, None], found[:, match.argmax(1), patch], bank)
+        return [
+            jnp.where(
+                match.any(1)[:, None], x.reshape(len(x), patches, -1)[match.argmax(1), patch], bank
+            )
+            for x, bank in zip(embed(config, network, images), banks, strict=True)
+        ]
 
-    bank = jnp.zeros((len(model.blocks), len(square), len(network["token"])))
+    banks = [jnp.zeros((len(square), len(network["token"]))) for _ in model.blocks]
     on_device = jax.device_put(network)
     for images, numbers in squares.batches():
-        bank = fill(jax.block_until_ready(bank), on_device, images, numbers)
+        banks = fill(jax.block_until_ready(banks), on_device, images, numbers)
     owners = np.pad(squares.files[chosen // patches], padding, constant_values=-1)
-    return {"network": network, "bank": bank, "owners": owners}
+    named = {str(block): bank for block, bank in zip(model.blocks, banks, strict=True)}
+    return {"network": network, "banks": named, "owners": owners}
 
 
 def without(weights: Weights, files: np.ndarray) -> Weights:
@@ -91,10 +96,11 @@ def nearest(
 ) -> Float[Array, " n"]:
     """The cosine distance from each unit vector to the nearest `usable` row."""
     chunk = min(_CHUNK, len(bank))
+    columns = jax.lax.optimization_barrier(queries.T)  # transposed once, and not for each chunk
 
     def closer(best: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
-        similarity = jnp.dot(queries, part[0].T, precision="highest") + part[1][None]
-        return jnp.maximum(best, similarity.max(1)), None
+        similarity = jnp.dot(part[0], columns, precision="highest") + part[1][:, None]
+        return jnp.maximum(best, similarity.max(0)), None
 
     parts = bank.reshape(-1, chunk, bank.shape[1]), jnp.where(usable, 0.0, -2).reshape(-1, chunk)
     return jnp.maximum(1 - jax.lax.scan(closer, 0 * queries[:, 0] - 1, parts)[0], 0)
@@ -104,8 +110,10 @@ def score(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Sc
     """The mean distance over the blocks, enlarged and drawn to the image's edges."""
     usable, embedded = weights["owners"] >= 0, embed(config, weights["network"], images)
     distances = sum(
-        nearest(x.reshape(-1, x.shape[-1]), bank, usable).reshape(x.shape[:3])
-        for x, bank in zip(embedded, weights["bank"], strict=True)
+        nearest(x.reshape(-1, x.shape[-1]), weights["banks"][str(block)], usable).reshape(
+            x.shape[:3]
+        )
+        for x, block in zip(embedded, config.model.blocks, strict=True)
     ) / len(embedded)
     b, rows, columns, _ = embedded[0].shape
     detailed = (b, _DETAIL * rows, _DETAIL * columns)

@@ -13,8 +13,8 @@ _FILES = ("config.json", "model.safetensors")
 _BUILT = {"model_type": "dinov2", "patch_size": dinov2.PATCH, "use_swiglu_ffn": False}
 
 
-def load(source: str, blocks: int) -> Weights:
-    """The parameters of the first `blocks`. The others are not read."""
+def load(source: str, blocks: int, size: int) -> Weights:
+    """The parameters of the first `blocks`, for images of `size`. The others are not read."""
     import safetensors
 
     described, stored = _locate(source)
@@ -28,7 +28,7 @@ def load(source: str, blocks: int) -> Weights:
             raise UserError(f"{source} has {depth} blocks: lower model.blocks")
         with safetensors.safe_open(stored, "numpy") as tensors:
             return dinov2.from_transformers(
-                lambda name: tensors.get_tensor(name).astype(np.float32), blocks
+                lambda name: tensors.get_tensor(name).astype(np.float32), blocks, size
             )
     except UserError:
         raise

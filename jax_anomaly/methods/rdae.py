@@ -14,24 +14,28 @@ from jax_anomaly.methods import autoencoder, comparison, descent, rules
 from jax_anomaly.methods.record import Latent, Method, Pictures, Scores, State, Weights
 
 _MOST_VALUES = 2**30
-_DEVIATIONS = 3.0
+_OUTLYING, _SUSPECT = 4.0, 3.0  # robust deviations above the median
+_LATENT = {"l21": 12, "l1": 48}  # too narrow to learn an outlier; wide enough for detail
 _ROUND = 100  # steps between the tests of convergence
 
 
 def defaults(preset: str) -> ConfigDict:
     config = autoencoder.defaults()
-    config.model.update(penalty="l21", shrinkage=None)
-    config.train.update(steps=2000, batch_size=64, tolerance=1e-3, ema=0.98, learning_rate=1e-3)
-    config.score.update(checkpoint="last", by="residual", rounds=1)
+    config.model.update(widths=(), hidden=(400,), latent=None, penalty="l21", shrinkage=None)
+    config.train.update(steps=2000, batch_size=64, learning_rate=1e-3, weight_decay=1.0, ema=0.99)
+    config.train.update(tolerance=1e-3, trim=True)
+    config.score.update(checkpoint="last", by="residual")
     if preset == "paper":
-        config.model.update(widths=(), hidden=(400,), latent=200)
-        config.train.update(descent.PLAIN_ADAM, learning_rate=1e-3, steps=20_000, tolerance=1e-7)
+        config.model.latent = 200
+        config.train.update(descent.PLAIN_ADAM, learning_rate=1e-3, steps=20_000)
+        config.train.update(tolerance=1e-7, trim=False)
     return config
 
 
 RULES = {
     **autoencoder.RULES,
     **comparison.whole_image_rules("residual"),
+    "model.latent": rules.optional(rules.whole(1)),
     "model.penalty": rules.one_of("l21", "l1"),
     "model.shrinkage": rules.optional(rules.POSITIVE),
 }
@@ -52,7 +56,7 @@ def init(key: Array, config: ConfigDict, images: Array, count: int) -> State:
             f"rdae keeps a residual for each training image, and {values:,} values are over its "
             f"limit of {_MOST_VALUES:,}: lower data.size, or give fewer images"
         )
-    state = descent.init_each(config.train, network=autoencoder.init(key, config.model, images))
+    state = descent.init_each(config.train, network=autoencoder.init(key, _model(config), images))
     memory = {
         "residuals": jnp.zeros((count, *images.shape[1:]), jnp.float16),
         "sums": jnp.zeros(3),
@@ -65,15 +69,22 @@ def init(key: Array, config: ConfigDict, images: Array, count: int) -> State:
 def step(
     key: Array, config: ConfigDict, state: State, images: Array, numbers: Array
 ) -> tuple[State, dict[str, Array]]:
-    model, memory, amount = config.model, state.training, state.weights["shrinkage"]
+    model, memory, amount = _model(config), state.training, state.weights["shrinkage"]
     before = memory["residuals"][numbers].astype(jnp.float32)
     cleaned = images - shrink(before, amount, model.penalty)
     residuals = images - autoencoder.reconstruct(model, descent.current(state)["network"], cleaned)
 
-    def loss_fn(key: Array, params: Weights, cleaned: Array) -> dict[str, Array]:
-        return {"loss": autoencoder.error(cleaned, autoencoder.reconstruct(model, params, cleaned))}
+    # Shrinking bounds an outlier's pull on the network, but in time it would still be learnt.
+    limit = jnp.maximum(0.9 * amount, _above_median(_size(residuals), _SUSPECT))
+    limit = limit if config.train.trim and model.penalty == "l21" else jnp.inf
 
-    state, losses = descent.step_one(key, config.train, state, "network", cleaned, loss_fn)
+    def loss_fn(key: Array, params: Weights, both: Array) -> dict[str, Array]:
+        images, cleaned = both[:, 0], both[:, 1]
+        regular = autoencoder.reconstruct(model, params, cleaned)
+        return {"loss": autoencoder.error(cleaned, regular) * (_size(images - regular) <= limit)}
+
+    both = jnp.stack([images, cleaned], axis=1)
+    state, losses = descent.step_one(key, config.train, state, "network", both, loss_fn)
     # What neither L nor S explains, X - L - S. As X is fixed, L + S moves just as much as this.
     left, left_before = (r - shrink(r, amount, model.penalty) for r in (residuals, before))
     terms = jnp.stack([(x**2).mean() for x in (left, left - left_before, images + 1)])
@@ -97,10 +108,10 @@ def converged(config: ConfigDict, state: State) -> Array:
 
 
 def split(config: ConfigDict, weights: Weights, images: Array) -> tuple[Array, Array]:
-    """L and S, by the same alternation with the network fixed."""
+    """L and S, by two rounds of the same alternation with the network fixed."""
     regular = sparse = jnp.zeros_like(images)
-    for _ in range(config.score.rounds):
-        regular = autoencoder.reconstruct(config.model, weights["network"], images - sparse)
+    for _ in range(2):
+        regular = autoencoder.reconstruct(_model(config), weights["network"], images - sparse)
         sparse = shrink(images - regular, weights["shrinkage"], config.model.penalty)
     return regular, sparse
 
@@ -126,11 +137,16 @@ def cutoff(config: ConfigDict, weights: Weights) -> float | None:
 
 
 def encode(config: ConfigDict, weights: Weights, images: Array) -> Array:
-    return autoencoder.encode(config.model, weights["network"]["encoder"], images)[0]
+    return autoencoder.encode(_model(config), weights["network"]["encoder"], images)[0]
 
 
 def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.tanh(autoencoder.decode(config.model, weights["network"]["decoder"], codes, shape))
+    return jnp.tanh(autoencoder.decode(_model(config), weights["network"]["decoder"], codes, shape))
+
+
+def _model(config: ConfigDict) -> ConfigDict:
+    latent = config.model.latent or _LATENT[config.model.penalty]
+    return ConfigDict(config.model.to_dict() | {"latent": latent})
 
 
 def _size(residuals: Array) -> Array:
@@ -141,8 +157,12 @@ def _unusual(residuals: Array, penalty: str) -> Array:
     """A λ that needs no labels, from medians over the batch, which outliers hardly move."""
     if penalty == "l1":
         return jnp.median(jnp.abs(residuals).mean((1, 2, 3)))
-    middle = jnp.median(sizes := _size(residuals))
-    return middle + _DEVIATIONS * 1.4826 * jnp.median(jnp.abs(sizes - middle))
+    return _above_median(_size(residuals), _OUTLYING)
+
+
+def _above_median(values: Array, deviations: float) -> Array:
+    middle = jnp.median(values)
+    return middle + deviations * 1.4826 * jnp.median(jnp.abs(values - middle))
 
 
 METHOD = Method(

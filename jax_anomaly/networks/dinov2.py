@@ -23,28 +23,23 @@ class DINOv2(nn.Module):
     Attributes:
         width: channels of a token.
         blocks: how many to compute.
-        grid: patches a side in pretraining, for which the positions are stored.
         dtype: the type to compute in.
     """
 
     width: int
     blocks: int
-    grid: int
     dtype: DTypeLike = jnp.float32
 
     @classmethod
     def of(cls, params: Any, dtype: DTypeLike = jnp.float32) -> "DINOv2":
-        grid, _, width = params["positions"].shape
-        return cls(width, sum(name.startswith("block") for name in params), grid, dtype)
+        return cls(len(params["token"]), sum(name.startswith("block") for name in params), dtype)
 
     @nn.compact
     def __call__(self, images: Float[Array, "b h w c"]) -> list[Float[Array, "b rows columns d"]]:
         patches = fold(((images + 1) / 2 - MEAN) / DEVIATION, PATCH)  # grey becomes colour
         b, rows, columns, _ = patches.shape
         zeros = nn.initializers.zeros
-        stored = self.param("positions", zeros, (self.grid, self.grid, self.width))
-        down, across = _bicubic(self.grid, rows), _bicubic(self.grid, columns)
-        positions = jnp.einsum("yi,xj,ijd->yxd", down, across, stored, precision="highest")
+        positions = self.param("positions", zeros, (rows, columns, self.width))
         x = nn.Dense(self.width, dtype=self.dtype, name="patches")(patches) + positions[None]
         token = jnp.broadcast_to(self.param("token", zeros, (self.width,)), (b, 1, self.width))
         x = jnp.concatenate([x.reshape(b, rows * columns, self.width), token], axis=1)
@@ -66,11 +61,8 @@ class _Block(nn.Module):
         def dense(name: str, x: Array, features: int = width) -> Array:
             return nn.Dense(features, dtype=self.dtype, name=name)(x)
 
-        normed = nn.LayerNorm(name="norm1")(x)
-        query, key, value = (
-            dense(name, normed).reshape(b, count, width // head, head).swapaxes(1, 2)
-            for name in ("query", "key", "value")
-        )
+        projected = dense("inputs", nn.LayerNorm(name="norm1")(x), 3 * width)
+        query, key, value = projected.reshape(b, count, 3, -1, head).transpose(2, 0, 3, 1, 4)
         logits = jnp.einsum("bhqd,bhkd->bhqk", query * head**-0.5, key).astype(jnp.float32)
         # Dividing after the product with the values spares a pass over the largest array.
         weights = jnp.exp(logits - logits.max(-1, keepdims=True))
@@ -80,18 +72,19 @@ class _Block(nn.Module):
         return x + dense("contract", hidden * (1 + jax.lax.erf(hidden * 0.5**0.5)) / 2)
 
 
-def from_transformers(tensor_fn: Callable[[str], np.ndarray], blocks: int) -> dict[str, Any]:
-    """The parameters, from a function that gives the tensors of a `Dinov2Model` by name."""
+def from_transformers(tensor_fn: Callable[[str], np.ndarray], blocks: int, size: int) -> Any:
+    """The parameters for images of one size, from the tensors of a `Dinov2Model` by name."""
 
     def dense(name: str, gain: np.ndarray | float = 1.0) -> dict[str, np.ndarray]:
         kernel, bias = tensor_fn(f"{name}.weight"), tensor_fn(f"{name}.bias")
         return {"kernel": kernel.T * gain, "bias": bias * gain}
 
     def block(at: str) -> dict[str, Any]:
+        inputs = (dense(f"{at}.attention.attention.{n}") for n in ("query", "key", "value"))
         # Each layer scale is multiplied into the layer before it.
         first, second = (tensor_fn(f"{at}.layer_scale{i}.lambda1") for i in (1, 2))
         return {
-            **{n: dense(f"{at}.attention.attention.{n}") for n in ("query", "key", "value")},
+            "inputs": jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *inputs),
             **{
                 n: {"scale": tensor_fn(f"{at}.{n}.weight"), "bias": tensor_fn(f"{at}.{n}.bias")}
                 for n in ("norm1", "norm2")
@@ -104,8 +97,9 @@ def from_transformers(tensor_fn: Callable[[str], np.ndarray], blocks: int) -> di
     (positions,), stem = tensor_fn("embeddings.position_embeddings"), "embeddings.patch_embeddings"
     grid, width = round((len(positions) - 1) ** 0.5), positions.shape[1]
     kernel = tensor_fn(f"{stem}.projection.weight").transpose(2, 3, 1, 0)
+    stretch, stored = _bicubic(grid, size // PATCH), positions[1:].reshape(grid, grid, width)
     return {
-        "positions": positions[1:].reshape(grid, grid, width),
+        "positions": stretch @ np.tensordot(stretch, stored, 1),
         "token": tensor_fn("embeddings.cls_token")[0, 0] + positions[0],
         "patches": {
             "kernel": kernel.reshape(PATCH * PATCH * 3, width),

@@ -192,7 +192,7 @@ def _initial_state(
 def _describe(run: Run, config: ConfigDict, weights: Weights) -> None:
     overview = clu.parameter_overview.get_parameter_overview(weights, include_stats=False)
     run.write_bytes("parameters.txt", overview.encode() + b"\n")
-    count = clu.parameter_overview.count_parameters(weights)
+    count = int(clu.parameter_overview.count_parameters(weights))
     progress.note(f"{config.method}: {count:,} parameters on {jax.device_count()} device(s)")
 
 

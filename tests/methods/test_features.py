@@ -17,7 +17,7 @@ def test_nearest_equals_scipy_over_several_chunks():
     rng = np.random.default_rng(0)
     queries, bank = (
         x / np.linalg.norm(x, axis=1)[:, None]
-        for x in (rng.normal(size=(n, 8)) for n in (50, 3072))
+        for x in (rng.normal(size=(n, 8)) for n in (50, 6144))
     )
     usable = rng.random(len(bank)) < 0.5
     expected = distance.cdist(queries, bank[usable], "cosine").min(1)
@@ -47,9 +47,9 @@ def test_the_bank_is_bounded_and_the_run_needs_nothing_else(tiny_settings, backb
     own = shutil.copytree(backbone, tmp_path / "weights")
     config = tiny_settings["features"] | {"model.weights": own}
     model = ja.train(noise(200), tmp_path / "run", config=config)
-    assert model.params["bank"].shape == (2, 64, 8)
+    assert np.shape(banks := [*model.params["banks"].values()]) == (2, 64, 8)
     assert np.ptp(model.params["owners"]) > 150
-    np.testing.assert_allclose(np.linalg.norm(model.params["bank"], axis=-1), 1, atol=1e-5)
+    np.testing.assert_allclose(np.linalg.norm(banks, axis=-1), 1, atol=1e-5)
     shutil.rmtree(own)
     scores = ja.load(tmp_path / "run").predict(noise(2, 1)).score
     np.testing.assert_array_equal(scores, model.predict(noise(2, 1)).score)

@@ -9,13 +9,11 @@ from tests import tiny_methods
 def test_it_matches_transformers_and_reads_only_the_blocks_that_it_uses(tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     folder = tiny_methods.write_backbone(tmp_path, width=128, blocks=3, grid=4)
-    theirs, params = (
-        transformers.Dinov2Model.from_pretrained(folder),
-        pretrained.load(str(folder), 2),
-    )
-    assert "block2" not in params
-    for shape in [(56, 56), (42, 98)]:  # its own size; then fewer and more positions
-        images = np.random.default_rng(0).uniform(-1, 1, (2, *shape, 3)).astype("f")
+    theirs = transformers.Dinov2Model.from_pretrained(folder)
+    for size in (56, 42, 98):  # its own; then fewer and more positions
+        params = pretrained.load(str(folder), 2, size)
+        assert "block2" not in params
+        images = np.random.default_rng(0).uniform(-1, 1, (2, size, size, 3)).astype("f")
         given = torch.from_numpy(((images + 1) / 2 - MEAN) / DEVIATION).permute(0, 3, 1, 2)
         expected = theirs.eval()(given, output_hidden_states=True).hidden_states[1:3]
         ours = DINOv2.of(params).apply({"params": params}, images)
