@@ -52,7 +52,7 @@ def quality(result: np.ndarray, clean: np.ndarray) -> tuple[float, float]:
 
 
 def tuned(denoise: Denoiser, start: float, noisy: np.ndarray, clean: np.ndarray) -> list[float]:
-    """Climb in steps of 15% until both neighbours are worse. Returns PSNR, SSIM and a call's time."""
+    """Climb in steps of 15% until both neighbours are worse. Returns PSNR, SSIM and seconds."""
     tried, best, deviation = {}, 0, np.std(noisy - clean) / 255
     while untried := [step for step in (best, best - 1, best + 1) if step not in tried]:
         started = time.perf_counter()

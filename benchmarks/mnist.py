@@ -136,7 +136,7 @@ def pca_speed(path: str, train: TrainFn) -> None:
 
     with closing(batches.Store(28)) as store:
         devices = DataParallel(config.train.batch_size)
-        feed = Feed(store, views.InputFormat(28, 1), layouts.open_dataset(images), config, devices)
+        feed = Feed(store, views.InputFormat(28, 1), layouts.open_dataset(images), 0, devices)
         stored = feed.in_order()
         held = list(stored.batches())
         in_memory, key = stored._replace(batches=lambda: iter(held)), jax.random.key(0)

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 def get_config() -> ConfigDict:
     config = ConfigDict({"method": "features"})
-    config.data = {"size": 168}
-    config.model = {"blocks": (4,), "bank": 4096}
+    config.data = {"size": 196}
+    config.model = {"blocks": (3,), "bank": 2048}
     config.score = {"batch_size": 4}
     return config

@@ -79,9 +79,10 @@ class Store:
                 offset, (_, height, width, _), _ = self._places[index]
                 self._file.seek(offset + (z * height + y) * width * channels * dtype.itemsize)
                 if width == self.size:
-                    self._file.readinto(out)
+                    self._file.readinto(out.data)
                 else:
-                    self._file.readinto(rows := np.empty((self.size, width, channels), dtype))
+                    rows = np.empty((self.size, width, channels), dtype)
+                    self._file.readinto(rows.data)
                     out[:] = rows[:, x : x + self.size]
         return batch / _LEVELS if dtype == np.int16 else batch
 

@@ -58,7 +58,8 @@ class Blocks:
 def mean_binned(image: np.ndarray, factor: int) -> np.ndarray:
     if factor == 1:
         return image
-    return sum(image[i::factor, j::factor] for i, j in np.ndindex(factor, factor)) / factor**2
+    first, *others = (image[i::factor, j::factor] for i, j in np.ndindex(factor, factor))
+    return sum(others, first) / factor**2
 
 
 def looks_correlated(image: np.ndarray) -> bool:
@@ -97,7 +98,7 @@ def _with_mean(values: np.ndarray, mean: float, dtype: np.dtype) -> np.ndarray:
     limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     if dtype.kind == "f":
         return values.clip(limits.min, limits.max).astype(dtype)
-    reach = 1 + max(limits.min - values.min(), values.max() - limits.max, 0)
+    reach = 1.0 + max(limits.min - values.min(), values.max() - limits.max, 0)
     offset = 0.0
     for _ in range(40):
         levels = (values + offset).round().clip(limits.min, limits.max)

@@ -43,7 +43,7 @@ RULES = {
 
 def init(key: Array, config: ConfigDict, images: Array) -> State:
     first, second = jax.random.split(key)
-    r = autoencoder.init(first, config.model, images)
+    r = autoencoder.init(first, config.model, images, config.model.latent, config.model.latent)
     d = autoencoder.init_encoder(second, config.model, images, 1)
     state = descent.init_each(config.train, r=r, d=d)
     running = {k: jnp.float32(1) for k in ("error", "variance", "error_spread", "doubt_spread")}
@@ -52,10 +52,10 @@ def init(key: Array, config: ConfigDict, images: Array) -> State:
 
 def step(key: Array, config: ConfigDict, state: State, images: Array) -> tuple[State, Losses]:
     """Both networks take a step against the other as it was."""
-    now, model = descent.current(state), config.model
+    now = descent.current(state)
 
     def refine(key: Array, r: Weights, images: Array) -> Array:
-        return autoencoder.reconstruct(model, r, _noised(key, config, images))
+        return autoencoder.reconstruct(config, r, _noised(key, config, images))
 
     def r_loss(key: Array, r: Weights, images: Array) -> Losses:
         refined = refine(key, r, images)
@@ -72,12 +72,9 @@ def step(key: Array, config: ConfigDict, state: State, images: Array) -> tuple[S
         real, refined = (_doubt(config, d, x) for x in (images, refine(key, now["r"], images)))
         loss = jax.nn.softplus(real) + jax.nn.softplus(-refined)
         if weight := config.loss.distorted:
-            odd = autoencoder.reconstruct(
-                model, now["r"], distort(jax.random.fold_in(key, 1), images)
-            )
-            loss += (
-                weight * 2 * (jax.nn.softplus(refined) + jax.nn.softplus(-_doubt(config, d, odd)))
-            )
+            distorted = distort(jax.random.fold_in(key, 1), images)
+            odd = _doubt(config, d, autoencoder.reconstruct(config, now["r"], distorted))
+            loss += 2 * weight * (jax.nn.softplus(refined) + jax.nn.softplus(-odd))
         return {"loss": loss}
 
     state, ours = descent.step_one(key, config.train, state, "r", images, r_loss)
@@ -96,7 +93,7 @@ def converged(config: ConfigDict, state: State) -> Array:
 
 
 def validate(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Array:
-    return autoencoder.error(images, autoencoder.reconstruct(config.model, weights["r"], images))
+    return autoencoder.error(images, autoencoder.reconstruct(config, weights["r"], images))
 
 
 def score(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Scores:
@@ -104,7 +101,7 @@ def score(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Sc
 
     `combined` adds `drx` and the logarithm of R's error, each over its deviation in training.
     """
-    refined = autoencoder.reconstruct(config.model, weights["r"], images)
+    refined = autoencoder.reconstruct(config, weights["r"], images)
     drx, dx = (_doubt(config, weights["d"], x) for x in (refined, images))
     error, running = jnp.log(autoencoder.error(images, refined) + 1e-9), weights["running"]
     combined = error / running["error_spread"].clip(0.05) + drx / running["doubt_spread"].clip(0.5)
@@ -137,7 +134,7 @@ def _noised(key: Array, config: ConfigDict, images: Array) -> Array:
 
 
 def _doubt(config: ConfigDict, d: Weights, images: Array) -> Array:
-    return -autoencoder.encode(config.model, d, images)[0][:, 0]
+    return -autoencoder.rate(config.model, d, images)
 
 
 METHOD = Method(

@@ -21,13 +21,13 @@ def defaults() -> ConfigDict:
     return config
 
 
-def init(key: Array, model: ConfigDict, images: Array, outputs: int | None = None) -> Weights:
-    """An `encoder` with `outputs`, by default `latent`, and a `decoder`."""
+def init(key: Array, model: ConfigDict, images: Array, latent: int, outputs: int) -> Weights:
+    """An `encoder` with `outputs`, and a `decoder` of `latent` numbers."""
     first, second = jax.random.split(key)
     decoder = Decoder(model.widths, model.hidden, images.shape[1:])
     return {
-        "encoder": init_encoder(first, model, images, outputs or model.latent),
-        "decoder": decoder.init(second, jnp.zeros((1, model.latent)))["params"],
+        "encoder": init_encoder(first, model, images, outputs),
+        "decoder": decoder.init(second, jnp.zeros((1, latent)))["params"],
     }
 
 
@@ -42,14 +42,23 @@ def encode(model: ConfigDict, params: Weights, images: Array) -> tuple[Array, Ar
     return jnp.asarray(outputs), jnp.asarray(features)
 
 
-def decode(model: ConfigDict, params: Weights, codes: Array, shape: tuple[int, ...]) -> Array:
-    """Before the tanh that makes images of them."""
+def rate(model: ConfigDict, critic: Weights, images: Array) -> Array:
+    """How real an encoder with one output finds each image."""
+    return encode(model, critic, images)[0][:, 0]
+
+
+def logits(model: ConfigDict, params: Weights, codes: Array, shape: tuple[int, ...]) -> Array:
     return jnp.asarray(Decoder(model.widths, model.hidden, shape).apply({"params": params}, codes))
 
 
-def reconstruct(model: ConfigDict, params: Weights, images: Array) -> Array:
-    codes, _ = encode(model, params["encoder"], images)
-    return jnp.tanh(decode(model, params["decoder"], codes, images.shape[1:]))
+def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int, ...]) -> Array:
+    """Images from the `decoder` of `weights`."""
+    return jnp.tanh(logits(config.model, weights["decoder"], codes, shape))
+
+
+def reconstruct(config: ConfigDict, weights: Weights, images: Array) -> Array:
+    codes, _ = encode(config.model, weights["encoder"], images)
+    return decode(config, weights, codes, images.shape[1:])
 
 
 def error(images: Array, reconstructions: Array) -> Array:

@@ -6,6 +6,7 @@ from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from jax_anomaly.methods import augment, autoencoder, comparison, descent, rules
+from jax_anomaly.methods.autoencoder import decode
 from jax_anomaly.methods.record import Latent, Method, Pictures, Scores, State, Weights
 
 Losses = dict[str, Array]
@@ -39,7 +40,7 @@ RULES = {
 def init(key: Array, config: ConfigDict, images: Array) -> State:
     first, second = jax.random.split(key)
     critic = autoencoder.init_encoder(first, config.model, images, 1)
-    pair = autoencoder.init(second, config.model, images)
+    pair = autoencoder.init(second, config.model, images, config.model.latent, config.model.latent)
     return descent.init_each(config.train, critic=critic, **pair)
 
 
@@ -55,20 +56,23 @@ def step(key: Array, config: ConfigDict, state: State, images: Array) -> tuple[S
     def critic_loss(key: Array, critic: Weights, images: Array) -> Losses:
         first, second = jax.random.split(key)
         fakes = generate(first, now["decoder"], images)
-        distance = _critic(config, critic, images) - _critic(config, critic, fakes)
+        real, fake = (autoencoder.rate(config.model, critic, x) for x in (images, fakes))
         between = fakes + jax.random.uniform(second, (len(images), 1, 1, 1)) * (images - fakes)
-        return {"loss": config.loss.penalty * penalty(config, critic, between) - distance}
+        return {"loss": config.loss.penalty * penalty(config, critic, between) + fake - real}
 
     def generator_loss(key: Array, decoder: Weights, images: Array) -> Losses:
-        return {"loss": -_critic(config, now["critic"], generate(key, decoder, images))}
+        return {
+            "loss": -autoencoder.rate(config.model, now["critic"], generate(key, decoder, images))
+        }
 
     def encoder_loss(key: Array, encoder: Weights, images: Array) -> Losses:
         return {"loss": validate(key, config, state.weights | {"encoder": encoder}, images)}
 
     def train_generator(state: State) -> State:
-        return descent.step_one(generator_key, settings, state, "decoder", images, generator_loss)[
-            0
-        ]
+        state, _ = descent.step_one(
+            generator_key, settings, state, "decoder", images, generator_loss
+        )
+        return state
 
     def train_gan(state: State) -> tuple[State, Losses]:
         state, losses = descent.step_one(critic_key, settings, state, "critic", images, critic_loss)
@@ -85,7 +89,7 @@ def step(key: Array, config: ConfigDict, state: State, images: Array) -> tuple[S
 
 def penalty(config: ConfigDict, critic: Weights, images: Array) -> Array:
     """(|∇ critic| - 1)² for each image (Gulrajani et al. 2017)."""
-    slopes = jax.grad(lambda x: _critic(config, critic, x).sum())(images)
+    slopes = jax.grad(lambda x: autoencoder.rate(config.model, critic, x).sum())(images)
     return (jnp.sqrt((slopes**2).sum((1, 2, 3)) + 1e-12) - 1) ** 2
 
 
@@ -113,14 +117,6 @@ def encode(config: ConfigDict, weights: Weights, images: Array) -> Array:
     return jnp.tanh(autoencoder.encode(config.model, weights["encoder"], images)[0])
 
 
-def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.tanh(autoencoder.decode(config.model, weights["decoder"], codes, shape))
-
-
-def _critic(config: ConfigDict, critic: Weights, images: Array) -> Array:
-    return autoencoder.encode(config.model, critic, images)[0][:, 0]
-
-
 def _residuals(config: ConfigDict, weights: Weights, images: Array) -> tuple[Array, Array]:
     """The image's residual plus that of the critic's features, and the reconstructions."""
     rebuilt = decode(config, weights, encode(config, weights, images), images.shape[1:])
@@ -139,5 +135,5 @@ METHOD = Method(
     score,
     pictures,
     rules=RULES,
-    latent=Latent(encode, decode, True),
+    latent=Latent(encode, decode, generative=True),
 )

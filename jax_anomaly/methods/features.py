@@ -27,7 +27,8 @@ def defaults(preset: str) -> ConfigDict:
     config.model = {"weights": "facebook/dinov2-small", "blocks": (4, 9), "bank": 8192}
     config.model.dtype = "float32"
     config.train = {"batch_size": 8}
-    config.score = {"batch_size": 1, "bilateral": 3.0, "edge": 0.15}
+    config.score = {"batch_size": 1, "bilateral": 3.0, "edge": 0.1}
+    config.mask = {"peak_share": 0.4}  # a patch sees its neighbours, so the halo is wide
     if preset == "paper":
         config.data.size = 448
         config.model.update(blocks=(12,), bank=2**18, dtype="bfloat16")

@@ -57,7 +57,7 @@ def steps_for(pixels: int) -> int:
 def halves(key: Array, blocks: Array, pairs: str) -> tuple[Array, Array]:
     """The means of two halves of each block: its diagonals, or a random split of each."""
     pixels, signs = jnp.split(blocks, 4, axis=-1), jnp.array(_HALVES, blocks.dtype)
-    which = 0
+    which: Array | int = 0
     if pairs == "random":
         signs = jnp.concatenate([signs, -signs])
         which = jax.random.randint(key, (*blocks.shape[:3], 1), 0, len(signs))

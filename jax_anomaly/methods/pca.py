@@ -1,6 +1,7 @@
 """Principal component analysis: an image against its projection on the main axes of normal ones."""
 
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax_anomaly.methods.record import Latent, Method, Scores, Squares, Weights
 
 _MOST_FOR_COVARIANCE = 2048  # pixels; its matrix takes 16 MB
 _SPARE_AXES, _MOST_PASSES, _SETTLED = 32, 30, 1e-5
-_BLOCKS = 4
+_BLOCKS = 7
 
 
 def defaults(preset: str) -> ConfigDict:
@@ -102,12 +103,13 @@ def _add(
     basis: Array | None,
 ) -> tuple[Array, ...]:
     x = (images.reshape(len(images), -1) - origin[None]) * (numbers[:, None] >= 0)
+    columns = jax.lax.optimization_barrier(x.T)  # transposed once, and not for each block
     with jax.default_matmul_precision("highest"):
         if basis is None:  # it is symmetric, so the blocks above the diagonal are not needed
             ends = np.linspace(0, x.shape[1], _BLOCKS + 1).astype(int)
-            products = [x[:, a:b].T @ x[:, :b] for a, b in itertools.pairwise(ends)]
+            products: Any = [columns[a:b] @ x[:, :b] for a, b in itertools.pairwise(ends)]
         else:
-            products = x.T @ (x @ basis)
+            products = columns @ (x @ basis)
     terms = (x.sum(0), (x * x).sum(0), products)
     return terms if sums is None else jax.tree.map(jnp.add, sums, terms)
 

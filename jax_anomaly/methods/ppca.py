@@ -36,9 +36,8 @@ def score(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Sc
     (variances, noise), pixels = _variances(weights), weights["mean"].size
     along = pca.encode(config, weights, images)
     rebuilt = pca.decode(config, weights, along, images.shape[1:])
-    distance = (along**2 / variances[None]).sum(1) + ((images - rebuilt) ** 2).sum(
-        (1, 2, 3)
-    ) / noise
+    left = ((images - rebuilt) ** 2).sum((1, 2, 3))
+    distance = (along**2 / variances[None]).sum(1) + left / noise
     volume = jnp.log(variances / noise).sum() + pixels * jnp.log(2 * jnp.pi * noise)
     return comparison.compare(config.score, images, rebuilt, likelihood=(distance + volume) / 2)
 

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods import autoencoder, comparison, descent, rules
-from jax_anomaly.methods.record import Latent, Method, Pictures, Scores, State, Weights
+from jax_anomaly.methods.record import Latent, Method, Pictures, Robust, Scores, State, Weights
 
 _MOST_VALUES = 2**30
 _OUTLYING, _SUSPECT = 4.0, 3.0  # robust deviations above the median
@@ -23,7 +23,7 @@ def defaults(preset: str) -> ConfigDict:
     config = autoencoder.defaults()
     config.model.update(widths=(), hidden=(400,), latent=None, penalty="l21", shrinkage=None)
     config.train.update(steps=2000, batch_size=64, learning_rate=1e-3, weight_decay=1.0, ema=0.99)
-    config.train.update(tolerance=1e-3, trim=True)
+    config.train.update(tolerance=1e-5, trim=True)
     config.score.update(checkpoint="last", by="residual")
     if preset == "paper":
         config.model.latent = 200
@@ -56,7 +56,9 @@ def init(key: Array, config: ConfigDict, images: Array, count: int) -> State:
             f"rdae keeps a residual for each training image, and {values:,} values are over its "
             f"limit of {_MOST_VALUES:,}: lower data.size, or give fewer images"
         )
-    state = descent.init_each(config.train, network=autoencoder.init(key, _model(config), images))
+    latent = config.model.latent or _LATENT[config.model.penalty]
+    network = autoencoder.init(key, config.model, images, latent, latent)
+    state = descent.init_each(config.train, network=network)
     memory = {
         "residuals": jnp.zeros((count, *images.shape[1:]), jnp.float16),
         "sums": jnp.zeros(3),
@@ -69,18 +71,18 @@ def init(key: Array, config: ConfigDict, images: Array, count: int) -> State:
 def step(
     key: Array, config: ConfigDict, state: State, images: Array, numbers: Array
 ) -> tuple[State, dict[str, Array]]:
-    model, memory, amount = _model(config), state.training, state.weights["shrinkage"]
+    model, memory, amount = config.model, state.training, state.weights["shrinkage"]
     before = memory["residuals"][numbers].astype(jnp.float32)
     cleaned = images - shrink(before, amount, model.penalty)
-    residuals = images - autoencoder.reconstruct(model, descent.current(state)["network"], cleaned)
+    residuals = images - autoencoder.reconstruct(config, descent.current(state)["network"], cleaned)
 
     # Shrinking bounds an outlier's pull on the network, but in time it would still be learnt.
     limit = jnp.maximum(0.9 * amount, _above_median(_size(residuals), _SUSPECT))
-    limit = limit if config.train.trim and model.penalty == "l21" else jnp.inf
+    limit = limit if config.train.trim and model.penalty == "l21" else jnp.asarray(jnp.inf)
 
     def loss_fn(key: Array, params: Weights, both: Array) -> dict[str, Array]:
         images, cleaned = both[:, 0], both[:, 1]
-        regular = autoencoder.reconstruct(model, params, cleaned)
+        regular = autoencoder.reconstruct(config, params, cleaned)
         return {"loss": autoencoder.error(cleaned, regular) * (_size(images - regular) <= limit)}
 
     both = jnp.stack([images, cleaned], axis=1)
@@ -111,7 +113,7 @@ def split(config: ConfigDict, weights: Weights, images: Array) -> tuple[Array, A
     """L and S, by two rounds of the same alternation with the network fixed."""
     regular = sparse = jnp.zeros_like(images)
     for _ in range(2):
-        regular = autoencoder.reconstruct(_model(config), weights["network"], images - sparse)
+        regular = autoencoder.reconstruct(config, weights["network"], images - sparse)
         sparse = shrink(images - regular, weights["shrinkage"], config.model.penalty)
     return regular, sparse
 
@@ -137,16 +139,11 @@ def cutoff(config: ConfigDict, weights: Weights) -> float | None:
 
 
 def encode(config: ConfigDict, weights: Weights, images: Array) -> Array:
-    return autoencoder.encode(_model(config), weights["network"]["encoder"], images)[0]
+    return autoencoder.encode(config.model, weights["network"]["encoder"], images)[0]
 
 
 def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.tanh(autoencoder.decode(_model(config), weights["network"]["decoder"], codes, shape))
-
-
-def _model(config: ConfigDict) -> ConfigDict:
-    latent = config.model.latent or _LATENT[config.model.penalty]
-    return ConfigDict(config.model.to_dict() | {"latent": latent})
+    return autoencoder.decode(config, weights["network"], codes, shape)
 
 
 def _size(residuals: Array) -> Array:
@@ -176,6 +173,5 @@ METHOD = Method(
     converged=converged,
     per_square=True,
     latent=Latent(encode, decode, generative=False),
-    cutoff=cutoff,
-    split=split,
+    robust=Robust(split, cutoff),
 )

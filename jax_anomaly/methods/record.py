@@ -57,6 +57,16 @@ class Latent(NamedTuple):
     generative: bool
 
 
+class Robust(NamedTuple):
+    """`split` gives images as their regular part L and their sparse part S.
+
+    `cutoff` is the λ above which a training image's default score makes it an outlier, if any.
+    """
+
+    split: Callable[[ConfigDict, Weights, Array], tuple[Array, Array]]
+    cutoff: Callable[[ConfigDict, Weights], float | None]
+
+
 class Squares(NamedTuple):
     """The training set as network input, in which a volume or a tiled image is several squares.
 
@@ -101,8 +111,7 @@ class Method:
         latent: how images become vectors and back, if they do.
         without: the weights without the training files that a boolean array marks. With it, all
             files are trained on, and calibration leaves one out at a time.
-        cutoff: the score above which a training image is an outlier, if the method finds those.
-        split: images as their regular and their sparse part.
+        robust: if the training set may be unclean.
         reconstructs: false if `score` gives the images back as their reconstructions.
     """
 
@@ -122,6 +131,5 @@ class Method:
     per_square: bool = False
     latent: Latent | None = None
     without: Callable[[Weights, np.ndarray], Weights] | None = None
-    cutoff: Callable[[ConfigDict, Weights], float | None] | None = None
-    split: Callable[[ConfigDict, Weights, Array], tuple[Array, Array]] | None = None
+    robust: Robust | None = None
     reconstructs: bool = True

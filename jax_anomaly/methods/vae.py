@@ -11,7 +11,7 @@ from jax_anomaly.methods.record import Latent, Method, Scores, State, Weights
 
 def defaults(preset: str) -> ConfigDict:
     config = autoencoder.defaults()
-    config.model.update(hidden=(128,), likelihood="gaussian")
+    config.model.update(hidden=(256, 256), likelihood="gaussian")
     config.train.steps = 6000
     config.augment = dict(augment.DEFAULTS)
     if preset == "paper":
@@ -29,7 +29,8 @@ RULES = {
 
 
 def init(key: Array, config: ConfigDict, images: Array) -> State:
-    params = autoencoder.init(key, config.model, images, 2 * config.model.latent)
+    latent = config.model.latent
+    params = autoencoder.init(key, config.model, images, latent, 2 * latent)
     return descent.init(config.train, params | {"noise": jnp.float32(-0.1)})
 
 
@@ -56,10 +57,6 @@ def encode(config: ConfigDict, weights: Weights, images: Array) -> Array:
     return autoencoder.encode(config.model, weights["encoder"], images)[0][:, : config.model.latent]
 
 
-def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.tanh(autoencoder.decode(config.model, weights["decoder"], codes, shape))
-
-
 def divergence(mean: Array, log_variance: Array) -> Array:
     """KL from a diagonal normal distribution to the standard one."""
     return (mean**2 + jnp.expm1(log_variance) - log_variance).sum(-1) / 2
@@ -75,7 +72,7 @@ def _losses(
     kl = divergence(codes, log_variance)
     if key is not None:
         codes += jnp.exp(log_variance / 2) * jax.random.normal(key, codes.shape)
-    logits = autoencoder.decode(config.model, params["decoder"], codes, images.shape[1:])
+    logits = autoencoder.logits(config.model, params["decoder"], codes, images.shape[1:])
     rebuilt = jnp.tanh(logits)
     error = autoencoder.error(images, rebuilt)
     if config.model.likelihood == "bernoulli":  # tanh(x) = 2 sigmoid(2x) - 1
@@ -88,5 +85,11 @@ def _losses(
 
 
 METHOD = Method(
-    defaults, init, step, validate, score, rules=RULES, latent=Latent(encode, decode, True)
+    defaults,
+    init,
+    step,
+    validate,
+    score,
+    rules=RULES,
+    latent=Latent(encode, autoencoder.decode, generative=True),
 )

@@ -14,7 +14,8 @@ from jax_anomaly.networks.layers import fold
 
 PATCH = 14
 HEAD = 64  # channels, in every size of the model
-MEAN, DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, None, None, None]
+MEAN = np.array([[[[0.485, 0.456, 0.406]]]], np.float32)
+DEVIATION = np.array([[[[0.229, 0.224, 0.225]]]], np.float32)
 
 
 class DINOv2(nn.Module):

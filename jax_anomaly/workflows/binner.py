@@ -106,7 +106,7 @@ def _train(run: Run, config: ConfigDict, stacks: Sequence[Stack], store: batches
     prepared = ahead(
         partial(Blocks.of, factor=config.data.factor), images, lambda b: 32 * b.values.size
     )
-    digests, seen, pixels = [], set(), 0
+    digests, seen, pixels = list[int](), set(), 0
     for blocks in progress.counted(prepared, "reading", sum(map(len, chosen))):
         values = _as_input(blocks.values * bool(blocks.unit), channels, store.size)
         store.add(len(digests), values)
@@ -115,7 +115,7 @@ def _train(run: Run, config: ConfigDict, stacks: Sequence[Stack], store: batches
         pixels += blocks.values[..., 0, 0].size
 
     if checkpoints.listed(run) and run.facts()["images"] != digest(digests):
-        raise UserError(f"{run.path} is unfinished, and trains on other images: give those first")
+        raise UserError(f"{run.path} can only train on with the images that it began with")
     config = settings.resolve(
         config, {"train.steps": config.train.steps or noise2noise.steps_for(pixels)}
     )
@@ -127,6 +127,7 @@ def _train(run: Run, config: ConfigDict, stacks: Sequence[Stack], store: batches
             store.crops(*batches.draw(config.seed, step, len(digests), config.train.batch_size)),
         )
 
+    # Nothing is held out: this batch is for the log and its pictures, and the last weights count.
     loop.fit(run, config, devices, batch, [devices.batch(batch(0)[0])], {})
 
 

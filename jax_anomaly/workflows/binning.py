@@ -15,8 +15,17 @@ from jax_anomaly.data.outputs import png_bytes, printable, results_folder
 from jax_anomaly.data.stacks import Stack, arrays
 from jax_anomaly.errors import UserError
 from jax_anomaly.workflows import binner, pictures, progress, settings
+from jax_anomaly.workflows.run import digest
 
 _PICTURED, _EXAMINED = 4, 16  # files
+_CORRELATED = (
+    "has noise that looks correlated between pixels, as after JPEG or demosaicing, or has very "
+    "little: expect little gain over the mean"
+)
+_TRANSPARENT = (
+    "has a last channel that is taken for transparency, and gets the plain mean: if it is "
+    "measured, save the channels as a stack of grey images"
+)
 _CROP = 384  # of the input's pixels
 
 
@@ -94,7 +103,11 @@ def bin_files(
     if taken := {path.resolve() for path in inputs.values()} & {folder / name for name in inputs}:
         raise UserError(f"{min(taken)} is an input and would be replaced: choose another --out")
     opened = [stacks.open_stack(path, str(path)) for path in inputs.values()]
-    picture = (given if given.is_dir() else target).name + files.COMPARISON
+    # The picture's name tells whose results they are, and only the same inputs may replace them.
+    stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in inputs.values()]
+    picture = f"{(given if given.is_dir() else target).name}.{digest(stamps)[:8]}{files.COMPARISON}"
+    if workdir and Path(files.absolute(workdir)) == folder:
+        raise UserError(f"{folder} cannot hold both the results and the run: change --workdir")
 
     with (
         _checked(opened, factor, workdir, overrides) as (run, config),
@@ -143,26 +156,36 @@ def _checked(
         for stack in opened:
             if min(stack.shape[1:3]) < config.data.factor:
                 raise UserError(f"{stack.name} is smaller than one block: leave it out")
-        correlated = [
-            stack.name
-            for stack in opened[:: -(-len(opened) // _EXAMINED)]
-            if stack.name.lower().endswith(files.JPEG_SUFFIXES)
-            or any(map(blocks.looks_correlated, stack.read([stack.shape[0] // 2])))
-        ]
-        if correlated:
+        for warning in _warnings(opened):
+            progress.note(printable(f"warning: {warning}"))
+        try:
+            yield workdir or scratch, config
+        except (SystemExit, KeyboardInterrupt) as stop:
             progress.note(
-                f"warning: the noise in {printable(correlated[0])} looks correlated between "
-                "pixels, as after JPEG or demosaicing, or is very weak: expect little gain"
+                "nothing was binned" + ("" if workdir else ", and only --workdir resumes")
             )
-        yield workdir or scratch, config
+            # Unlike a pre-empted training, this must not look like success.
+            raise stop if isinstance(stop, KeyboardInterrupt) else SystemExit(143) from None
+
+
+def _warnings(opened: Sequence[Stack]) -> Iterator[str]:
+    """Of each kind, that of the first file among a few."""
+    found: dict[str, str] = {}
+    for stack in opened[:: -(-len(opened) // _EXAMINED)]:
+        (image,) = stack.read([stack.shape[0] // 2])
+        if stack.name.lower().endswith(files.JPEG_SUFFIXES) or blocks.looks_correlated(image):
+            found.setdefault(_CORRELATED, stack.name)
+        if image.shape[2] in (2, 4) and np.ptp(image[..., -1]):
+            found.setdefault(_TRANSPARENT, stack.name)
+        if stack.dropped:
+            found.setdefault(f"has tags that are not kept: {', '.join(stack.dropped)}", stack.name)
+    return (f"{name} {problem}" for problem, name in found.items())
 
 
 def _side_by_side(before: np.ndarray, after: np.ndarray, factor: int) -> np.ndarray:
     """The middle of the image, with one contrast for all three."""
-    (h, w), colours = (
-        (min(n, _CROP // factor) for n in after.shape[:2]),
-        3 if after.shape[2] > 2 else 1,
-    )
+    h, w = (min(side, _CROP // factor) for side in after.shape[:2])
+    colours = 3 if after.shape[2] > 2 else 1
     y, x = (len(after) - h) // 2, (after.shape[1] - w) // 2
     before = before[y * factor : (y + h) * factor, x * factor : (x + w) * factor].astype(np.float64)
     cells = {

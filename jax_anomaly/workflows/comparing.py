@@ -32,7 +32,7 @@ def compare(
     paths = list(dict.fromkeys(str(files.absolute(workdir)) for workdir in workdirs))
     parts = [path.split("/") for path in paths]
     shared = max(n for n in range(min(map(len, parts))) if len({(*p[:n],) for p in parts}) == 1)
-    models = {"/".join(p[shared:]): load("/".join(p), overrides) for p in parts}
+    models = {"/".join(p[shared:]): _load("/".join(p), overrides) for p in parts}
     sets = {name: evaluation.test_set(model, data) for name, model in models.items()}
     tests = {(d.location, *((s.name, s.kind) for s in d.test)) for d in sets.values()}
     if not (alike := len(tests) == 1):
@@ -64,6 +64,13 @@ def compare(
         for name, content in zip(_FILES, contents, strict=True):
             (folder / name).write_bytes(content)
     return summaries
+
+
+def _load(path: str, overrides: settings.Overrides) -> Model:
+    try:
+        return load(path, overrides)
+    except UserError as error:
+        raise UserError(str(error) if path in str(error) else f"{path}: {error}") from None
 
 
 def _summary(model: Model, test: Sequence[Sample]) -> dict[str, Any]:

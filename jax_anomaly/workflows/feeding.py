@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from jaxtyping import Array
-from ml_collections import ConfigDict
 
 from jax_anomaly import hosts
 from jax_anomaly.data import batches, layouts, views
@@ -29,11 +28,11 @@ class Feed:
         store: batches.Store,
         input_format: views.InputFormat,
         split: layouts.Dataset,
-        config: ConfigDict,
+        seed: int,
         devices: DataParallel,
     ) -> None:
         self._store, self._devices, self._slots = store, devices, devices.slots
-        self._seed, self._size = config.seed, config.train.batch_size
+        self._seed, self._size = seed, devices.batch_size
         self._count, self._held_out = count, held_out = len(split.train), len(split.val)
         self.shape = (store.size, store.size, input_format.channels)
         own = [*batches.share(count, self._size, self._slots)]

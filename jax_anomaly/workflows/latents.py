@@ -35,9 +35,9 @@ def decode(model: "Model", codes: Any) -> np.ndarray:
 
 
 def split(model: "Model", images: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    if not model.method.split:
-        raise UserError(f"{model.run.path} is a {model.config.method} run: only rdae has L and S")
-    parts = np.reshape(_each(model, model.method.split, images), (-1, 2, *_shape(model)))
+    if not model.method.robust:
+        raise UserError(f"{model.run.path} is a {model.config.method} run, which has no L and S")
+    parts = np.reshape(_each(model, model.method.robust.split, images), (-1, 2, *_shape(model)))
     return parts[:, 0], parts[:, 1]
 
 

@@ -135,6 +135,7 @@ def fit(
                 progress.note(f"stopped and saved at step {done}: run the command again to resume")
                 raise KeyboardInterrupt if stopping == signal.SIGINT else SystemExit(0)
             if final:
+                bar.close()
                 progress.note(f"converged at step {done}")
                 break
 

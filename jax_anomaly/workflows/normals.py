@@ -27,11 +27,11 @@ def split(dataset: layouts.Dataset, config: ConfigDict) -> layouts.Dataset:
 
 
 def without_outliers(run: Run, samples: list[Sample]) -> list[Sample]:
-    """The run's own validation images, less any that it holds to be outliers."""
+    """The run's own validation images, less any that it holds to be glaring outliers."""
     if not (run.path / OUTLIERS).exists():
         return samples
-    names = {found["path"] for found in run.read(OUTLIERS)["outliers"]}
-    return [sample for sample in samples if sample.name not in names] or samples
+    names = set(run.read(OUTLIERS)["not_calibrated_on"])
+    return [sample for sample in samples if sample.name not in names]
 
 
 def location(run: Run, official: dict[str, Any]) -> str | None:

@@ -4,36 +4,53 @@ from typing import Any
 
 import numpy as np
 
-from jax_anomaly import hosts
+from jax_anomaly import hosts, methods
 from jax_anomaly.data import layouts
 from jax_anomaly.data.outputs import as_path_cell, csv_bytes, png_bytes, printable
 from jax_anomaly.data.samples import Sample
 from jax_anomaly.workflows import latents, normals, pictures, plots, progress, report
 from jax_anomaly.workflows.model import Model
+from jax_anomaly.workflows.run import Run
 
 _PICTURED, _ROW = 48, 8
+_GLARING = 3  # times the median score
 
 
-def find(model: Model, split: layouts.Dataset) -> None:
-    """Write `outliers/` in the run folder."""
-    assert model.method.cutoff
-    if (cutoff := model.method.cutoff(model.config, model.params)) is None:
+def find(run: Run, split: layouts.Dataset, vouched: bool) -> None:
+    """Write `outliers/` in the run folder. A validation set that is `vouched` for is left out."""
+    config = run.config()
+    model = Model(run, {"score.by": methods.get(config.method).defaults(config.preset).score.by})
+    assert model.method.robust
+    if (cutoff := model.method.robust.cutoff(model.config, model.params)) is None:
         return
-    samples = [*split.train, *split.val]
-    scores = _scores(model, samples)
-    # The network fits what it was trained on more closely than what was held out.
+    samples = [*split.train, *([] if vouched else split.val)]
+    scores, glaring = _scores(model, samples), []
     trained, held_out = np.split(scores, [len(split.train)])
     if len(held_out) > 2:
-        held_out *= min(np.median(trained) / max(np.median(held_out), 1e-12), 1)
+        middle = max(np.median(held_out), 1e-12)
+        # Dropping all that are above λ would cut the tail of the normal ones, and with it the
+        # threshold. The milder outliers that stay can only raise it.
+        glaring = [
+            s.name for s, x in zip(split.val, held_out, strict=True) if x > _GLARING * middle
+        ]
+        # The network fits what it was trained on more closely than what was held out.
+        held_out *= min(np.median(trained) / middle, 1)
     order = np.argsort(-scores, kind="stable").tolist()
     found = [index for index in order if scores[index] > cutoff]
     grid = cutoff * 2 ** np.linspace(-1, 1.5, 21)
     counts = (scores[None] > grid[:, None]).sum(1)
 
-    listed = [{"path": samples[index].name, "score": float(scores[index])} for index in found]
-    record = {"cutoff": cutoff, "images": len(samples), "outliers": listed}
+    listed: list[Any] = [
+        {"path": samples[index].name, "score": float(scores[index])} for index in found
+    ]
+    record = {
+        "cutoff": cutoff,
+        "images": len(samples),
+        "outliers": listed,
+        "not_calibrated_on": glaring,
+    }
     model.run.write(normals.OUTLIERS, record)
-    rows = ([as_path_cell(one["path"]), one["score"]] for one in record["outliers"])
+    rows = ([as_path_cell(one["path"]), one["score"]] for one in listed)
     picture = _picture(model, [samples[index] for index in (found or order)[:_PICTURED]])
     chart = plots.counts("λ", "outliers", grid, counts, cutoff)
     page = report.render(

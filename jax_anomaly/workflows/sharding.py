@@ -105,11 +105,16 @@ class DataParallel:
                 f"train.batch_size={batch_size} does not divide over {len(devices)} devices"
                 f"{parts}: use {-(-batch_size // unit) * unit}"
             )
-        mesh = _mesh(devices)
+        self.batch_size, mesh = batch_size, _mesh(devices)
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self.split = NamedSharding(mesh, PartitionSpec("batch"))
         per_host = batch_size // jax.process_count()
         self.slots = range(jax.process_index() * per_host, (jax.process_index() + 1) * per_host)
+
+    def at_most(self, batch_size: int) -> "DataParallel":
+        """With a batch no larger than that, if each device still gets an image."""
+        devices = jax.device_count()
+        return DataParallel(min(self.batch_size, max(batch_size // devices, 1) * devices))
 
     def batch(self, local: np.ndarray) -> Array:
         """The global batch, from the rows in this host's `slots`."""

@@ -73,9 +73,10 @@ def _generator(model: Model, steps: int | None, temperature: float | None) -> An
             raise UserError(f"--temperature {spread:g} must be from 0 to 100")
         return lambda key: model.decode(spread * jax.random.normal(key, (batch, width)))
     if not model.method.diffusion:
-        raise UserError(f"{name} generates no images: anoddpm, ppca, vae and fanogan do")
+        able = (n for n in methods.REGISTRY if _generates(methods.get(n)))
+        raise UserError(f"{name} generates no images: {', '.join(able)} do")
     if temperature is not None:
-        raise UserError(f"--temperature is for ppca, vae and fanogan: {name} takes --steps")
+        raise UserError(f"--temperature is not for diffusion: {name} takes --steps")
     apply_fn, schedule, noise_fn, depth, _ = model.diffusion
     shape = (batch, model.input_format.size, model.input_format.size, model.input_format.channels)
 
@@ -86,6 +87,10 @@ def _generator(model: Model, steps: int | None, temperature: float | None) -> An
         return diffusion.denoise(reverse, denoise_fn, x, schedule, noise_fn, depth, steps)
 
     return partial(denoised, jax.device_put(model.params))
+
+
+def _generates(method: methods.Method) -> bool:
+    return bool(method.diffusion or (method.latent and method.latent.generative))
 
 
 def animate(model: Model, image: files.PathLike, out: files.PathLike) -> epath.Path:

@@ -20,6 +20,7 @@ from jax_anomaly.workflows.sharding import DataParallel
 
 _VALIDATION_IMAGES = 256
 _FOR_THE_RANGE, _FOR_THE_MEAN = 1024, 64  # images to outline
+_FIT_VALUES = 2**23  # in one batch
 _MAY_CHANGE = ("train.steps", "train.dispatch_steps", "train.log_every", "train.checkpoint_every")
 
 
@@ -33,7 +34,8 @@ def train(
 ) -> Model:
     """Train on normal images, set the thresholds, and return the model.
 
-    Calling it again resumes an unfinished run, and a larger `train.steps` continues a finished one.
+    Calling it again resumes an unfinished run, and a larger `train.steps` continues a finished one
+    that has not converged.
 
     Args:
         data: a folder, an .npy or .npz file, or an array of normal images.
@@ -64,8 +66,10 @@ def train(
             input_format = hosts.leader(lambda: InputFormat.fit(split.train, *shape))
         if ignored is not None:
             audit.fitted_ignore_mask(ignored, split.val[0].read().shape, split.val[0].name)
+        if methods.get(resolved.method).fit:  # there the batch's size does not change the result
+            devices = devices.at_most(_FIT_VALUES // input_format.size**2 // input_format.channels)
         with closing(batches.Store(input_format.size)) as store:
-            feed = Feed(store, input_format, split, resolved, devices)
+            feed = Feed(store, input_format, split, resolved.seed, devices)
             if saved and not np.array_equal(run.read_arrays("data.npz")["train"], feed.digests):
                 raise UserError(
                     f"{run.path} was trained on other images than those in "
@@ -76,11 +80,13 @@ def train(
             run.keep_ignore_mask(resolved, ignored)
             if not checkpoints.finished(saved, resolved.train.steps):
                 _fit(run, resolved, devices, feed, split.location)
+            elif saved[-1].final:
+                progress.note(f"nothing to train: the weights were final at step {saved[-1].step}")
         hosts.gather(None)  # the leader's files are there before anyone reads them
-        if methods.get(resolved.method).cutoff:
+        if methods.get(resolved.method).robust:
             from jax_anomaly.workflows import outliers
 
-            outliers.find(Model(run), split)
+            outliers.find(run, split, vouched=bool(dataset.val))
         return calibration.after_training(run, split)
 
 
@@ -112,7 +118,7 @@ def textures_for(config: ConfigDict, location: str | None, channels: int) -> dic
 def _fit(
     run: Run, config: ConfigDict, devices: DataParallel, feed: Feed, location: str | None
 ) -> None:
-    method, size = methods.get(config.method), config.train.batch_size
+    method, size = methods.get(config.method), devices.batch_size
     extras: dict[str, Any] = {}
     if not checkpoints.listed(run):
         count = _FOR_THE_RANGE if "margin" in config.score else _FOR_THE_MEAN
@@ -142,7 +148,8 @@ def refuse_changes(run: Run, config: ConfigDict, step: int) -> None:
     if changed:
         raise UserError(
             f"{run.path} has a different config ({'; '.join(changed[:6])}): give the same "
-            "settings, or a new --workdir; `calibrate --set` changes the scoring"
+            "settings, or a new --workdir"
+            + ("; `calibrate --set` changes the scoring" if "score" in config else "")
         )
     if config.train.steps < step:
         raise UserError(

@@ -143,3 +143,13 @@ def test_a_file_that_is_cut_short_is_named(name, tmp_path):
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(UserError, match=f"{name} cannot be read"):
         thinned(path)
+
+
+def test_a_thumbnail_is_left_out_and_lost_tags_are_named(tmp_path):
+    stored, scale = values((11, 14), "u2"), [(33550, "d", 3, (0.5, 0.5, 0), True)]
+    tifffile.imwrite(tmp_path / "a.tif", stored, extratags=scale)
+    tifffile.imwrite(tmp_path / "a.tif", stored[:3, :9], subfiletype=1, append=True)
+    np.testing.assert_array_equal(
+        tifffile.imread(thinned(tmp_path / "a.tif")).squeeze(), stored[:-1:2, :-1:2]
+    )
+    assert stacks.open_stack(tmp_path / "a.tif", "a").dropped == ("ModelPixelScaleTag",)

@@ -47,7 +47,8 @@ def test_the_bank_is_bounded_and_the_run_needs_nothing_else(tiny_settings, backb
     own = shutil.copytree(backbone, tmp_path / "weights")
     config = tiny_settings["features"] | {"model.weights": own}
     model = ja.train(noise(200), tmp_path / "run", config=config)
-    assert np.shape(banks := [*model.params["banks"].values()]) == (2, 64, 8)
+    banks = [*model.params["banks"].values()]
+    assert np.shape(banks) == (2, 64, 8)
     assert np.ptp(model.params["owners"]) > 150
     np.testing.assert_allclose(np.linalg.norm(banks, axis=-1), 1, atol=1e-5)
     shutil.rmtree(own)

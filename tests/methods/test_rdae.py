@@ -39,7 +39,7 @@ def test_it_lists_the_outliers_of_a_folder_and_does_not_calibrate_on_them(tmp_pa
     (folder := tmp_path / "data").mkdir()
     for name, image in zip(names, images, strict=True):
         Image.fromarray(image).save(folder / name)
-    model = ja.train(folder, tmp_path / "run", config=SMALL)
+    model = ja.train(folder, tmp_path / "run", config=SMALL | {"score.by": "peak"})
 
     def table(name):
         return list(csv.DictReader((tmp_path / "run/outliers" / name).read_text().splitlines()))
@@ -52,6 +52,7 @@ def test_it_lists_the_outliers_of_a_folder_and_does_not_calibrate_on_them(tmp_pa
     assert "<i>" not in (tmp_path / "run/outliers/report.html").read_text()
     for judge in (model, ja.calibrate(tmp_path / "run")):
         assert judge.predict(images[odd]).anomalous.all()
+    assert model.predict(waves(400)[150:]).anomalous.mean() < 0.15
     _, sparse = model.split(images)
     assert sparse[odd].any((1, 2, 3)).all()
     assert sparse.any((1, 2, 3)).sum() < 22

@@ -1,3 +1,5 @@
+import sys
+
 import mrcfile
 import numpy as np
 import pytest
@@ -74,7 +76,7 @@ def test_a_folder_keeps_its_names_and_can_be_trained_on(network, cli, tmp_path):
     for _ in range(2):
         status, _, err = cli("bin", source, "--out", out, "--workdir", network)
         assert status == 0
-    assert "a.jpg looks correlated" in err
+    assert "a.jpg has noise that looks correlated" in err
     assert "notes.txt" in err
     assert files.find_images(files.absolute(out)) == sorted(images)
     for name in images:
@@ -110,3 +112,19 @@ def test_mistakes_are_refused_and_nothing_is_lost(network, trained, cli, tmp_pat
         "jax-anomaly bin"
         in cli("train", good, "--workdir", tmp_path / "r", "--method=noise2noise")[2]
     )
+
+
+def test_other_inputs_never_replace_earlier_results(network, cli, tmp_path):
+    (raw := tmp_path / "raw").mkdir()
+    for name, status in [("a.npy", 0), ("b.npy", 0), ("a.npy", 2)]:
+        np.save(raw / name, scene(20, 20, seed=status)[1])
+        assert cli("bin", raw, "--out", tmp_path / "out", "--workdir", network)[0] == status
+        (raw / name).unlink()
+    kept = [np.load(path) for path in sorted((tmp_path / "out").glob("*.npy"))]
+    np.testing.assert_array_equal(*kept)
+
+
+def test_a_stopped_job_does_not_look_like_success(tmp_path, monkeypatch):
+    monkeypatch.setattr("jax_anomaly.workflows.loop.fit", lambda *_: sys.exit(0))
+    with pytest.raises(SystemExit, match="143"):
+        ja.bin(scene(20, 20)[1])

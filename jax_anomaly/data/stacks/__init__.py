@@ -27,6 +27,8 @@ def open_stack(source: Path | np.ndarray, name: str) -> Stack:
     with decode.faults_of(name):
         if isinstance(source, np.ndarray):
             stack = arrays.of_array(lambda: source)
+        elif not source.exists():
+            raise UserError("does not exist")
         elif opener := _OPENERS.get(source.suffix.lower()):
             stack = opener(source)
         else:

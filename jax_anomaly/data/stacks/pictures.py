@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -14,7 +15,10 @@ from jax_anomaly.data.stacks.record import Stack
 from jax_anomaly.errors import UserError
 
 _AFTER_HEADER = 33  # bytes of a PNG: its signature and first chunk
-_BEST = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True, "exact": True}}
+_BEST: dict[str, dict[str, Any]] = {
+    "JPEG": {"quality": 100, "subsampling": 0},
+    "WEBP": {"lossless": True, "exact": True},
+}
 
 
 def open_picture(path: Path) -> Stack:

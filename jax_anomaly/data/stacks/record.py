@@ -16,9 +16,11 @@ class Stack:
         read: the (h, w, c) images at some indices, with their values as stored.
         write: `(path, images, factor)` saves all the images, each `factor` times smaller, with the
             header of the original.
+        dropped: the entries of that header which `write` cannot keep.
     """
 
     shape: tuple[int, ...]
     read: Callable[[Sequence[int]], Iterator[np.ndarray]]
     write: Callable[[Path, Iterator[np.ndarray], int], None]
+    dropped: tuple[str, ...] = ()
     name: str = ""

@@ -17,18 +17,26 @@ _LOSSLESS = (COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.ZSTD, COMPR
 _AS_STORED = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
 # ImageJ's entries that tifffile writes anew, or that are drawn on the old pixels.
 _STALE = ("ImageJ", "images", "channels", "slices", "frames", "hyperstack", "ROI", "Overlays")
+_KEPT = (34675, 50838, 50839)  # of the private tags: the colour profile, and ImageJ's
 _BIG = 2**32 - 2**25
 
 
 def open_tiff(path: Path) -> Stack:
     with tifffile.TiffFile(path) as tiff:
         first, series = tiff.pages.first, tiff.series[0]
-        # A stack that was saved page by page is a series for each.
+        if series.is_multifile:
+            raise UserError("is part of a series of several files: save that as one file")
+        # A stack that was saved page by page is a series for each. Thumbnails are left out.
         whole = len(tiff.series) == 1
-        if not whole and any((p.shape, p.dtype) != (first.shape, series.dtype) for p in tiff.pages):
+        full = [] if whole else [page for page in tiff.pages if not getattr(page, "is_reduced", 0)]
+        if any((page.shape, page.dtype) != (first.shape, series.dtype) for page in full):
             raise UserError("has pages of different sizes or types: save each kind on its own")
-        stored = series.shape if whole else (len(tiff.pages), *first.shape)
+        numbers = [page.index for page in full]
+        stored = series.shape if whole else (len(full), *first.shape)
         axes, offset = (series.axes, series.dataoffset) if whole else ("Q" + first.axes, None)
+        dropped = tuple(
+            tag.name for tag in first.tags if tag.code >= 2**15 and tag.code not in _KEPT
+        )
         dtype, options = np.dtype(tiff.byteorder + series.dtype.char), _options(tiff, axes)
         ome = tiff.ome_metadata
     planar = first.axes.startswith("S")
@@ -37,10 +45,10 @@ def open_tiff(path: Path) -> Stack:
 
     def read(indices: Sequence[int]) -> Iterator[np.ndarray]:
         with tifffile.TiffFile(path) as tiff:
-            pages = tiff.series[0].pages if whole else tiff.pages
             for index in indices:
                 if offset is None:
-                    image = pages[index].asarray()
+                    page: Any = tiff.series[0][index] if whole else tiff.pages[numbers[index]]
+                    image = page.asarray()
                 else:  # ImageJ lists only the first page of a large stack
                     image = np.fromfile(
                         path, dtype, first.size, offset=offset + index * first.nbytes
@@ -51,19 +59,22 @@ def open_tiff(path: Path) -> Stack:
     def write(target: Path, images: Iterator[np.ndarray], factor: int) -> None:
         shape = [n // factor if axis in "YX" else n for axis, n in zip(axes, stored, strict=True)]
         large = math.prod(shape) * dtype.itemsize > _BIG
+        described: dict[str, Any] = {"description": _coarser(ome, factor).encode()} if ome else {}
         tifffile.imwrite(
             target,
             (np.moveaxis(image, -1, 0) if planar else image for image in images),
             shape=shape,
             dtype=series.dtype,
             bigtiff=large and not options["imagej"],
-            resolution=tuple(value / factor for value in resolution),
-            **options | ({"description": _coarser(ome, factor).encode()} if ome else {}),
+            resolution=tuple(value / factor for value in resolution) or None,
+            **options | described,
         )
 
     resolution = options.pop("resolution")
     count = math.prod(stored) // first.size
-    return Stack((count, first.imagelength, first.imagewidth, first.samplesperpixel), read, write)
+    return Stack(
+        (count, first.imagelength, first.imagewidth, first.samplesperpixel), read, write, dropped
+    )
 
 
 def _options(tiff: tifffile.TiffFile, axes: str) -> dict[str, Any]:
@@ -76,9 +87,8 @@ def _options(tiff: tifffile.TiffFile, axes: str) -> dict[str, Any]:
     if photometric not in _AS_STORED and not (tiff.is_imagej and page.colormap is not None):
         raise UserError("is in a palette or in CMYK: save it as grey or RGB")
     if tiff.imagej_metadata:
-        metadata = {k: v for k, v in tiff.imagej_metadata.items() if k not in _STALE} | {
-            "axes": axes
-        }
+        metadata = {k: v for k, v in tiff.imagej_metadata.items() if k not in _STALE}
+        metadata["axes"] = axes
     elif tiff.shaped_metadata:
         metadata = {k: v for k, v in tiff.shaped_metadata[0].items() if k != "shape"}
     orientation = page.tags.valueof("Orientation")
@@ -89,7 +99,7 @@ def _options(tiff: tifffile.TiffFile, axes: str) -> dict[str, Any]:
         "colormap": page.colormap,
         "iccprofile": page.iccprofile,
         "compression": page.compression if page.compression in _LOSSLESS else None,
-        "resolution": page.resolution,
+        "resolution": page.resolution if "XResolution" in page.tags else (),
         "resolutionunit": page.resolutionunit,
         "imagej": tiff.is_imagej,
         "ome": False,
