@@ -20,7 +20,7 @@ def test_the_library_examples_run_on_four_devices(tmp_path):
     subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, env=environment, check=True)
 
 
-@pytest.mark.parametrize("name", methods.REGISTRY)
+@pytest.mark.parametrize("name", [*methods.REGISTRY, methods.BINNING])
 def test_every_setting_is_documented(name):
     page = (DOCS / "settings.md").read_text()
     assert not [

@@ -7,6 +7,7 @@ import numpy as np
 _NOISE = 0.25  # the deviation of a block's mean, as the network sees it
 _CLOSE = 1e-4  # of the mean
 _CORRELATED = 1.35
+_LEEWAY = 2.0  # for the scatter of a variance over 25 pixels
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,34 @@ class Blocks:
 
     def plain(self) -> np.ndarray:
         return self.values.mean(2)
+
+    def ties(self) -> float:
+        """The share of blocks whose diagonals nearly agree: 4% if Gaussian, more for counts."""
+        a, b, c, d = np.moveaxis(self.values, 2, 0)
+        return float(np.mean(np.abs(a - b - c + d) < 4 * _NOISE / 20))
+
+    def restrained(self, binned: np.ndarray) -> np.ndarray:
+        """`binned`, drawn back to the plain mean wherever it is further from it than the noise is.
+
+        The two diagonals also differ by the finest detail. In a nearly clean image that is most of
+        their difference, and the network would remove it as noise.
+        """
+        from scipy import ndimage
+
+        def around(plane: np.ndarray) -> np.ndarray:
+            return ndimage.uniform_filter(plane, 5, mode="nearest")
+
+        result = self.plain()
+        for channel in range(binned.shape[-1]):
+            a, b, c, d = np.moveaxis(self.values[..., channel], 2, 0)
+            ours, plain = binned[..., channel], result[..., channel]
+            across = around((a - b - c + d) ** 2) / 16
+            along = sum(around(slope**2) - around(slope) ** 2 for slope in (a - d, b - c)) / 16
+            # Noise is as strong in both. Detail is mostly along the rows and columns.
+            noise = _by_level(around(ours), across - np.maximum(along - across, 0) / 2)
+            change = np.maximum(around((ours - plain) ** 2), 1e-20)
+            plain += (ours - plain) * np.minimum(_LEEWAY * noise / change, 1) ** 2
+        return result
 
     def restored(self, binned: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """(h, w, c) at the scale of `values`, in the image's units and type and with its mean."""
@@ -90,6 +119,18 @@ def _coarse_noise_is_stronger(plane: np.ndarray) -> bool:
         return False
     flat = varying & (structure <= np.quantile(structure[varying], 0.4))
     return bool(powers[1][flat, 0].mean() > _CORRELATED**2 * powers[0][flat, 0].mean())
+
+
+def _by_level(level: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """For each pixel, the median variance of those about as bright. Photon noise varies so."""
+    levels, variances = (x.ravel()[:: 1 + level.size // 30_000] for x in (level, variance))
+    groups = np.array_split(np.argsort(levels), np.clip(len(levels) // 500, 1, 12))
+    middles, typical = (np.array([np.median(x[g]) for g in groups]) for x in (levels, variances))
+    # Levels that occur only in texture would pass for noisy. Noise does not peak between levels,
+    # except by the little that clipping takes from both ends; a level with none is a mask.
+    noisy = np.where(typical > 1e-6, typical, np.inf)
+    lowest = np.maximum(np.minimum.accumulate(noisy), np.minimum.accumulate(noisy[::-1])[::-1])
+    return np.interp(level, middles, typical.clip(0, 3 * lowest)).astype(np.float32)
 
 
 def _with_mean(values: np.ndarray, mean: float, dtype: np.dtype) -> np.ndarray:

@@ -23,7 +23,7 @@ def defaults(preset: str) -> ConfigDict:
     config = autoencoder.defaults()
     config.loss = {"reconstruction": 25.0, "distorted": 1.0}
     config.train.update(steps=4000, noise=0.155, stop_error=0.15, beta1=0.5, learning_rate=1.5e-3)
-    config.augment = dict(augment.DEFAULTS)
+    config.augment = augment.DEFAULTS | {"shift": 0.0}
     config.score.update(by="combined", checkpoint="last")
     if preset == "paper":
         config.model.update(widths=(64, 128, 256), latent=1024)

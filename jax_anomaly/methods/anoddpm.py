@@ -49,6 +49,7 @@ def defaults(preset: str) -> ConfigDict:
         config.train.update(steps=300_000, batch_size=1, checkpoint_every=5000, ema=0.9999)
         config.train.update(descent.PLAIN_ADAM)
         config.score.update(comparison.PLAIN, sampler="chain", checkpoint="last", batch_size=1)
+        config.augment.shift = 0.0
         config.threshold = {"value": 0.5}
         config.mask = {"follow_verdict": False}
     return config

@@ -7,8 +7,8 @@ from ml_collections import ConfigDict
 
 from jax_anomaly.methods import rules
 
-# Off, because a mirrored or a dimmer part may itself be the defect.
-DEFAULTS = {"mirror": False, "gain": 0.0, "shift": 0.0}
+# A mirrored or a dimmer part may itself be the defect; one that sits a little differently is not.
+DEFAULTS = {"mirror": False, "gain": 0.0, "shift": 0.03}
 RULES = {"augment.gain": rules.FRACTION, "augment.shift": rules.FRACTION}
 
 

@@ -26,7 +26,7 @@ def defaults(preset: str) -> ConfigDict:
     config.defects = {"clean_share": 0.25, "own_share": 0.3, "min_opacity": 0.2, "on_object": False}
     config.loss = {"mse": 1.0, "ssim": 1.0, "bce": 1.0, "dice": 1.0, "focal": 1.0}
     config.train = {"steps": 6000, "batch_size": 8, "textures": "auto", **descent.DEFAULTS}
-    config.augment = augment.DEFAULTS | {"shift": 0.03}
+    config.augment = dict(augment.DEFAULTS)
     # Normal pixels get chances near 1e-6. Their quantiles alone would flag images for jitter at
     # that level, and mark half of any image that has a defect somewhere. The second floor is about
     # what one pixel at the first becomes in the mean filter.

@@ -18,7 +18,7 @@ def defaults(preset: str) -> ConfigDict:
     config.loss = {"penalty": 10.0, "features": 1.0}
     config.train.update(steps=12_000, batch_size=16, critic_steps=2, encoder_share=0.25)
     config.train.update(learning_rate=1e-3, beta1=0.0, clip_norm=None, decay_steps=None)
-    config.augment = dict(augment.DEFAULTS)
+    config.augment = augment.DEFAULTS | {"shift": 0.0}
     config.score.update(by="combined", checkpoint="last", median=5, bilateral=3.0)
     if preset == "paper":
         config.data.size = 64

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
+from jax_anomaly import filters
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods import descent, rules
 from jax_anomaly.methods.record import Method, Pictures, State, Weights
@@ -22,9 +23,9 @@ _HALVES = ((1, -1, -1, 1), (1, 1, -1, -1), (1, -1, 1, -1))
 
 def defaults(preset: str) -> ConfigDict:
     config = ConfigDict(type_safe=False)
-    config.data = {"factor": 2, "size": 32, "pairs": "diagonal", "lean": 0.5}
+    config.data = {"factor": 2, "size": 32, "pairs": "diagonal", "lean": None}
     config.model = {"widths": (24, 48), "blocks": 1, "dtype": "float32"}
-    config.train = {**descent.DEFAULTS, "steps": None, "checkpoint_every": 2000}
+    config.train = {**descent.DEFAULTS, "steps": None, "warmup_steps": 30, "checkpoint_every": 2000}
     if preset == "paper":
         config.data.update(size=128, lean=1.0)
         config.model.update(widths=(64, 128, 256), blocks=2, dtype="bfloat16")
@@ -37,7 +38,9 @@ RULES = {
     "data.factor": rules.one_of(2, 4),
     "data.size": rules.whole(4, 1024),
     "data.pairs": rules.one_of("diagonal", "random"),
-    "data.lean": rules.Rule("from 0.1 to 1", lambda v: rules.NUMBER.accepts(v) and 0.1 <= v <= 1),
+    "data.lean": rules.optional(
+        rules.Rule("from 0.1 to 1", lambda v: rules.FRACTION.accepts(v) and v >= 0.1)
+    ),
     "model.dtype": rules.one_of("float32", "bfloat16"),
     "train.steps": rules.optional(rules.whole(1)),
 }
@@ -49,9 +52,14 @@ def check(config: ConfigDict) -> None:
         raise UserError(f"data.size={size} must divide by {stride}: use {size + -size % stride}")
 
 
-def steps_for(pixels: int) -> int:
-    """The default for `train.steps`, by the number of binned pixels. More would learn the noise."""
-    return min(max(pixels // 8000, 3), 60) * 100
+def suited(pixels: int, ties: float) -> dict[str, int | float]:
+    """The settings that are `none` by default, from the number of binned pixels and `Blocks.ties`.
+
+    More steps would learn the noise by heart. A `lean` below 1 makes the target noisier, which
+    takes more data; and from low counts, a network could read both halves out of their mixture.
+    """
+    steps = min(max(round(0.4 * pixels**0.5), 5), 600) * 10
+    return {"train.steps": steps, "data.lean": 0.6 if pixels > 50_000 and ties < 0.1 else 1.0}
 
 
 def halves(key: Array, blocks: Array, pairs: str) -> tuple[Array, Array]:
@@ -77,8 +85,8 @@ def pair(first: Array, second: Array, lean: float) -> tuple[Array, Array]:
 
 
 def init(key: Array, config: ConfigDict, blocks: Array) -> State:
-    one = blocks[:1, ..., : blocks.shape[-1] // 4]
-    return descent.init(config.train, _network(config).init(key, one)["params"])
+    network, given = _network(config, blocks[:1, ..., : blocks.shape[-1] // 4])
+    return descent.init(config.train, network.init(key, given)["params"])
 
 
 def step(
@@ -116,12 +124,20 @@ def pictures(key: Array, config: ConfigDict, weights: Weights, blocks: Array) ->
     return {title: row / (3 * rows["mean"].std() + 1e-9) for title, row in rows.items()}
 
 
-def _network(config: ConfigDict) -> Denoiser:
-    return Denoiser(**config.model.to_dict() | {"dtype": jnp.dtype(config.model.dtype)})
+def _network(config: ConfigDict, images: Array) -> tuple[Denoiser, Array]:
+    """The network and its input: the detail, and apart from it the level, compressed.
+
+    In a measurement the level can be thousands of times the noise, which would drown it.
+    """
+    model = config.model
+    network = Denoiser(model.widths, model.blocks, images.shape[-1], jnp.dtype(model.dtype))
+    detail = images - filters.gaussian(images, 1.5)
+    return network, jnp.arcsinh(jnp.concatenate([detail, images], axis=-1))
 
 
 def _apply(config: ConfigDict, params: Weights, images: Array) -> Array:
-    return jnp.asarray(_network(config).apply({"params": params}, images))
+    network, given = _network(config, images)
+    return images + jnp.asarray(network.apply({"params": params}, given))
 
 
 METHOD = Method(defaults, init, step, validate, pictures=pictures, rules=RULES, check=check)

@@ -13,7 +13,7 @@ from jax_anomaly.errors import UserError
 from jax_anomaly.methods import autoencoder, comparison, descent, rules
 from jax_anomaly.methods.record import Latent, Method, Pictures, Robust, Scores, State, Weights
 
-_MOST_VALUES = 2**30
+_MOST_VALUES = 2**29
 _OUTLYING, _SUSPECT = 4.0, 3.0  # robust deviations above the median
 _LATENT = {"l21": 12, "l1": 48}  # too narrow to learn an outlier; wide enough for detail
 _ROUND = 100  # steps between the tests of convergence
@@ -60,7 +60,7 @@ def init(key: Array, config: ConfigDict, images: Array, count: int) -> State:
     network = autoencoder.init(key, config.model, images, latent, latent)
     state = descent.init_each(config.train, network=network)
     memory = {
-        "residuals": jnp.zeros((count, *images.shape[1:]), jnp.float16),
+        "residuals": jnp.zeros((count, *images.shape[1:])),
         "sums": jnp.zeros(3),
         "tests": jnp.full(2, 1e9, jnp.float32),
     }
@@ -72,7 +72,7 @@ def step(
     key: Array, config: ConfigDict, state: State, images: Array, numbers: Array
 ) -> tuple[State, dict[str, Array]]:
     model, memory, amount = config.model, state.training, state.weights["shrinkage"]
-    before = memory["residuals"][numbers].astype(jnp.float32)
+    before = memory["residuals"][numbers]
     cleaned = images - shrink(before, amount, model.penalty)
     residuals = images - autoencoder.reconstruct(config, descent.current(state)["network"], cleaned)
 
@@ -92,7 +92,7 @@ def step(
     terms = jnp.stack([(x**2).mean() for x in (left, left - left_before, images + 1)])
     sums, ending = memory["sums"] + terms, (state.step + 1) % _ROUND == 0
     memory = {
-        "residuals": memory["residuals"].at[numbers].set(residuals.astype(jnp.float16)),
+        "residuals": memory["residuals"].at[numbers].set(residuals),
         "sums": jnp.where(ending, 0, sums),
         "tests": jnp.where(ending, jnp.sqrt(sums[:2] / (sums[2] + 1e-12)), memory["tests"]),
     }

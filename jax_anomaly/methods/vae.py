@@ -13,7 +13,7 @@ def defaults(preset: str) -> ConfigDict:
     config = autoencoder.defaults()
     config.model.update(hidden=(256, 256), likelihood="gaussian")
     config.train.steps = 6000
-    config.augment = dict(augment.DEFAULTS)
+    config.augment = augment.DEFAULTS | {"shift": 0.0}
     if preset == "paper":
         config.model.update(widths=(), hidden=(400,), latent=2, likelihood="bernoulli")
         config.train.update(descent.PLAIN_ADAM, steps=10_000, batch_size=128, learning_rate=1e-3)

@@ -12,22 +12,24 @@ from jax_anomaly.networks.layers import fold, unfold
 
 
 class Denoiser(nn.Module):
-    """It adds a correction to its input, and starts with none.
+    """It gives a correction to an image, and starts with none.
 
     Nothing is normalised, so a pixel's result depends on its surroundings alone and tiles agree.
 
     Attributes:
         widths: channels at each level.
         blocks: residual blocks at each level, on the way down and again on the way up.
+        outputs: channels of the result.
         dtype: the type to compute in.
     """
 
     widths: Sequence[int]
     blocks: int
+    outputs: int
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
-    def __call__(self, images: Float[Array, "b h w c"]) -> Float[Array, "b h w c"]:
+    def __call__(self, images: Float[Array, "b h w c"]) -> Float[Array, "b h w outputs"]:
         def refined(x: Array) -> Array:
             for _ in range(self.blocks):
                 hidden = nn.relu(Conv(x.shape[-1])(x))
@@ -41,4 +43,4 @@ class Denoiser(nn.Module):
         x = refined(x)
         for skip in reversed(skips):
             x = refined(skip + unfold(nn.Dense(4 * skip.shape[-1], dtype=self.dtype)(x), 2))
-        return images + Conv(images.shape[-1], nn.initializers.zeros)(x)
+        return Conv(self.outputs, nn.initializers.zeros)(x).astype(jnp.float32)

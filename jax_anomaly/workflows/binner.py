@@ -46,7 +46,7 @@ class Binner:
         if not blocks.unit:
             return blocks.plain()
         if not blocks.is_grey and "colour" in self._seen:
-            return self._tiled(blocks.values)
+            return blocks.restrained(self._tiled(blocks.values))
         if "grey" not in self._seen:  # equal noise in all three channels would pass for detail
             raise UserError(f"{name} is grey, and the network has seen only colour: train another")
         colours = blocks.values.shape[-1]
@@ -54,7 +54,7 @@ class Binner:
             self._tiled(blocks.values[..., c, None]).mean(-1)
             for c in range(1 if blocks.is_grey else colours)
         ]
-        return np.dstack(planes * (colours // len(planes)))
+        return blocks.restrained(np.dstack(planes * (colours // len(planes))))
 
     def _tiled(self, values: np.ndarray) -> np.ndarray:
         (h, w), crop = values.shape[:2], self.config.data.size
@@ -84,7 +84,7 @@ def obtain(stacks: Sequence[Stack], workdir: files.PathLike, config: ConfigDict)
     """Train or resume, unless `workdir` has a finished network."""
     run = Run.claim(workdir)
     if saved := checkpoints.listed(run):
-        config = settings.resolve(config, {"train.steps": config.train.steps or saved[-1].step})
+        config = _completed(config, settings.flatten(run.config()))
         refuse_changes(run, config, saved[-1].step)
     if checkpoints.finished(saved, config.train.steps):
         progress.note(f"using the network in {run.path}")
@@ -106,19 +106,18 @@ def _train(run: Run, config: ConfigDict, stacks: Sequence[Stack], store: batches
     prepared = ahead(
         partial(Blocks.of, factor=config.data.factor), images, lambda b: 32 * b.values.size
     )
-    digests, seen, pixels = list[int](), set(), 0
+    digests, seen, ties, pixels = list[int](), set(), [], 0
     for blocks in progress.counted(prepared, "reading", sum(map(len, chosen))):
         values = _as_input(blocks.values * bool(blocks.unit), channels, store.size)
         store.add(len(digests), values)
         digests.append(batches.digest(values))
         seen.add("grey" if blocks.is_grey else "colour")
+        ties.append(blocks.ties())
         pixels += blocks.values[..., 0, 0].size
 
     if checkpoints.listed(run) and run.facts()["images"] != digest(digests):
         raise UserError(f"{run.path} can only train on with the images that it began with")
-    config = settings.resolve(
-        config, {"train.steps": config.train.steps or noise2noise.steps_for(pixels)}
-    )
+    config = _completed(config, noise2noise.suited(pixels, float(np.mean(ties))))
     form = views.InputFormat(store.size, channels, tile=True)
     run.start(config, form, None, images=digest(digests), seen=sorted(seen))
 
@@ -129,6 +128,13 @@ def _train(run: Run, config: ConfigDict, stacks: Sequence[Stack], store: batches
 
     # Nothing is held out: this batch is for the log and its pictures, and the last weights count.
     loop.fit(run, config, devices, batch, [devices.batch(batch(0)[0])], {})
+
+
+def _completed(config: ConfigDict, values: settings.Flat) -> ConfigDict:
+    own = settings.flatten(config)
+    return settings.resolve(
+        config, {k: values[k] for k in ("train.steps", "data.lean") if own[k] is None}
+    )
 
 
 def _as_input(values: np.ndarray, channels: int, size: int) -> np.ndarray:

@@ -73,3 +73,25 @@ def test_correlated_noise_is_told_from_white_noise():
         assert not blocks.looks_correlated(image)
     for image in (np.asarray(Image.open(stream)), demosaiced, demosaiced[..., 1:2]):
         assert blocks.looks_correlated(image)
+
+
+def test_restraint_keeps_a_right_answer_and_undoes_changes_beyond_the_noise():
+    rng, clean = np.random.default_rng(0), blocks.mean_binned(data.camera()[..., None] / 1, 2)
+    truth = blocks.mean_binned(clean, 2)
+
+    def errors(noisy, answer):
+        found = blocks.Blocks.of(noisy, 2)
+        kept = found.restrained(((answer - found.mean) / found.unit).astype("f"))
+        return [np.std(x * found.unit + found.mean - truth) for x in (kept, found.plain())]
+
+    for noisy in (clean + rng.normal(0, 30, clean.shape), 10.0 * rng.poisson(clean / 10)):
+        ours, mean = errors(noisy, truth)
+        assert ours < 0.2 * mean
+    ours, mean = errors(clean + rng.normal(0, 1, clean.shape), ndimage.gaussian_filter(truth, 1))
+    assert ours < 1.15 * mean
+
+
+@pytest.mark.parametrize(("rate", "lean"), [(0.5, 1), (200, 0.6)])
+def test_low_counts_get_the_plain_halves(rate, lean):
+    found = blocks.Blocks.of(np.random.default_rng(0).poisson(rate, (200, 200, 1)), 2)
+    assert noise2noise.suited(10**6, found.ties())["data.lean"] == lean

@@ -46,6 +46,8 @@ def main():
     np.savez_compressed(target / "expected.npz", **expected)
     for run in target.glob("*/tensorboard"):  # the events' names have the machine's name in them
         shutil.rmtree(run)
+    for mark in target.rglob("commit_success.txt"):  # Orbax notes the whole path in it
+        mark.write_text("")
     for cache in (*target.glob("*/maps.sqlite"), *target.glob("*/.*.lock")):
         cache.unlink()
 
