@@ -25,7 +25,13 @@ def defaults(preset: str) -> ConfigDict:
     config = ConfigDict(type_safe=False)
     config.data = {"factor": 2, "size": 32, "pairs": "diagonal", "lean": None}
     config.model = {"widths": (24, 48), "blocks": 1, "dtype": "float32"}
-    config.train = {**descent.DEFAULTS, "steps": None, "warmup_steps": 30, "checkpoint_every": 2000}
+    config.train = {
+        **descent.DEFAULTS,
+        "steps": None,
+        "batch_size": 8,
+        "warmup_steps": 30,
+        "checkpoint_every": 2000,
+    }
     if preset == "paper":
         config.data.update(size=128, lean=1.0)
         config.model.update(widths=(64, 128, 256), blocks=2, dtype="bfloat16")
@@ -58,19 +64,23 @@ def suited(pixels: int, ties: float) -> dict[str, int | float]:
     More steps would learn the noise by heart. A `lean` below 1 makes the target noisier, which
     takes more data; and from low counts, a network could read both halves out of their mixture.
     """
-    steps = min(max(round(0.4 * pixels**0.5), 5), 600) * 10
+    steps = min(max(round(0.9 * pixels**0.5), 10), 1200) * 10
     return {"train.steps": steps, "data.lean": 0.6 if pixels > 50_000 and ties < 0.1 else 1.0}
 
 
 def halves(key: Array, blocks: Array, pairs: str) -> tuple[Array, Array]:
-    """The means of two halves of each block: its diagonals, or a random split of each."""
-    pixels, signs = jnp.split(blocks, 4, axis=-1), jnp.array(_HALVES, blocks.dtype)
+    """The means of two halves of each block: its diagonals, or a random split.
+
+    Which comes first is drawn for each value, so that the network never sees an input twice.
+    """
+    pixels, options = jnp.split(blocks, 4, axis=-1), jnp.array(_HALVES, blocks.dtype)
+    first, second = jax.random.split(key)
     which: Array | int = 0
     if pairs == "random":
-        signs = jnp.concatenate([signs, -signs])
-        which = jax.random.randint(key, (*blocks.shape[:3], 1), 0, len(signs))
+        which = jax.random.randint(first, (*blocks.shape[:3], 1), 0, len(options))
+    difference = sum(options[which, i] * pixel for i, pixel in enumerate(pixels)) / 4
+    difference *= jax.random.rademacher(second, pixels[0].shape, blocks.dtype)
     mean = sum(pixels) / 4
-    difference = sum(signs[which, i] * pixel for i, pixel in enumerate(pixels)) / 4
     return jnp.asarray(mean + difference), jnp.asarray(mean - difference)
 
 
@@ -99,11 +109,12 @@ def step(
 
 
 def validate(key: Array, config: ConfigDict, weights: Weights, blocks: Array) -> Array:
-    """With the halves in either order, and the crop in any of its eight orientations."""
+    """With the crop in any of its eight orientations."""
     split_key, turn_key = jax.random.split(key)
-    swap, *turns = jax.random.bernoulli(turn_key, shape=(4, len(blocks), 1, 1, 1))
-    a, b = halves(split_key, blocks, config.data.pairs)
-    both = jnp.concatenate(pair(jnp.where(swap, a, b), jnp.where(swap, b, a), config.data.lean), -1)
+    turns = jax.random.bernoulli(turn_key, shape=(3, len(blocks), 1, 1, 1))
+    both = jnp.concatenate(
+        pair(*halves(split_key, blocks, config.data.pairs), config.data.lean), -1
+    )
     both = jnp.where(turns[0], both[:, ::-1], both)
     both = jnp.where(turns[1], both[:, :, ::-1], both)
     given, target = jnp.split(jnp.where(turns[2], both.swapaxes(1, 2), both), 2, axis=-1)

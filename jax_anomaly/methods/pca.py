@@ -14,13 +14,13 @@ from jax_anomaly.methods.record import Latent, Method, Scores, Squares, Weights
 
 _MOST_FOR_COVARIANCE = 2048  # pixels; its matrix takes 16 MB
 _SPARE_AXES, _MOST_PASSES, _SETTLED = 32, 30, 1e-5
-_BLOCKS = 7
+_BLOCKS = 5
 
 
 def defaults(preset: str) -> ConfigDict:
     config = ConfigDict(comparison.WHOLE_IMAGE, type_safe=False)
     config.model = {"latent": 2 if preset == "paper" else 32}
-    config.train = {"batch_size": 512}
+    config.train = {"batch_size": 1024}
     return config
 
 
@@ -83,8 +83,10 @@ def _moments(squares: Squares, basis: np.ndarray | None) -> tuple[np.ndarray, fl
         sums = jax.block_until_ready(_add(sums, images, numbers, origin, on_device))
     first, second, products = jax.tree.map(lambda a: np.asarray(a) / len(squares.files), sums)
     if basis is None:
-        padded = [np.pad(block, ((0, 0), (0, len(first) - block.shape[1]))) for block in products]
-        products = np.concatenate(padded)
+        rows = [np.hstack(row) for row in products]
+        products = np.vstack(
+            [np.pad(row, ((0, 0), (0, len(first) - row.shape[1]))) for row in rows]
+        )
     products = products - np.outer(first, first if basis is None else first @ basis)
     return np.asarray(origin) + first, max(second.sum() - first @ first, 0.0), products
 
@@ -103,13 +105,12 @@ def _add(
     basis: Array | None,
 ) -> tuple[Array, ...]:
     x = (images.reshape(len(images), -1) - origin[None]) * (numbers[:, None] >= 0)
-    columns = jax.lax.optimization_barrier(x.T)  # transposed once, and not for each block
     with jax.default_matmul_precision("highest"):
         if basis is None:  # it is symmetric, so the blocks above the diagonal are not needed
-            ends = np.linspace(0, x.shape[1], _BLOCKS + 1).astype(int)
-            products: Any = [columns[a:b] @ x[:, :b] for a, b in itertools.pairwise(ends)]
+            parts = jnp.array_split(x, _BLOCKS, axis=1)
+            products: Any = [[a.T @ b for b in parts[: i + 1]] for i, a in enumerate(parts)]
         else:
-            products = columns @ (x @ basis)
+            products = x.T @ (x @ basis)
     terms = (x.sum(0), (x * x).sum(0), products)
     return terms if sums is None else jax.tree.map(jnp.add, sums, terms)
 

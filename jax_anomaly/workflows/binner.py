@@ -1,10 +1,13 @@
 """The network that bins: trained on the images themselves or opened from a run, and applied."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
+from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from jax_anomaly import methods
@@ -15,7 +18,7 @@ from jax_anomaly.data.prefetch import ahead
 from jax_anomaly.data.stacks import Stack
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods import noise2noise
-from jax_anomaly.workflows import checkpoints, keys, loop, progress, settings, sharding
+from jax_anomaly.workflows import checkpoints, keys, loop, progress, settings, sharding, traces
 from jax_anomaly.workflows.run import Run, digest
 from jax_anomaly.workflows.training import refuse_changes
 
@@ -29,9 +32,7 @@ class Binner:
         self._channels, self._seen = run.input_format().channels, run.facts()["seen"]
         weights = checkpoints.load_weights(run, checkpoints.listed(run)[-1].step)
         self._weights = sharding.on_local_devices(weights)
-        self._apply = sharding.over_devices(
-            lambda weights, x: noise2noise.binned(keys.of(config, "score"), config, weights, x)
-        )
+        self._apply = _compile(json.dumps(config.to_dict()))
 
     def __call__(self, stack: Stack, indices: Sequence[int]) -> Iterator[tuple[np.ndarray, ...]]:
         """Each image as it was, and binned."""
@@ -66,6 +67,16 @@ class Binner:
         for window, tile in zip(windows, tiles, strict=True):
             mosaic.add(window, tile)
         return mosaic.values[0, :h, :w]
+
+
+@lru_cache(maxsize=4)
+def _compile(stored: str) -> Any:
+    config = settings.resolve(json.loads(stored))
+
+    def binned(weights: Any, blocks: Array) -> Array:
+        return noise2noise.binned(keys.of(config, "score"), config, weights, blocks)
+
+    return sharding.over_devices(partial(traces.call, binned, stored))
 
 
 def choose(
