@@ -40,7 +40,6 @@ def peers() -> dict[str, tuple[Denoiser, float]]:
     if importlib.util.find_spec("bm3d"):
         import bm3d
 
-        found["BM3D"] = (lambda x, s: bm3d.bm3d(x, s), 1.0)
         found["colour BM3D"] = (lambda x, s: bm3d.bm3d_rgb(x, s), 1.0)
     return found
 

@@ -101,15 +101,6 @@ def init(key: Array, config: ConfigDict, images: Array) -> State:
     return descent.init(config.train, params)
 
 
-def step(
-    key: Array, config: ConfigDict, state: State, images: Array
-) -> tuple[State, dict[str, Array]]:
-    def loss_fn(key: Array, params: Weights, images: Array) -> dict[str, Array]:
-        return {"loss": validate(key, config, params, images)}
-
-    return descent.step(key, config.train, state, images, loss_fn)
-
-
 def validate(key: Array, config: ConfigDict, weights: Weights, images: Array) -> Array:
     apply_fn, schedule, noise_fn = _functions(config)
     denoise_fn, settings = partial(apply_fn, weights), config.diffusion
@@ -202,7 +193,7 @@ def _depths(config: ConfigDict, sampler: str | None = None) -> tuple[int, ...]:
 METHOD = Method(
     defaults,
     init,
-    step,
+    descent.step_on(validate),
     validate,
     score,
     pictures,

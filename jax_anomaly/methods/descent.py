@@ -83,6 +83,22 @@ def step(
     return State(state.step + 1, average, training), losses
 
 
+def step_on(
+    validate: Callable[[Array, ConfigDict, Weights, Array], Array],
+) -> Callable[[Array, ConfigDict, State, Array], tuple[State, dict[str, Array]]]:
+    """The step of a method that trains on the loss that it validates by."""
+
+    def method_step(
+        key: Array, config: ConfigDict, state: State, images: Array
+    ) -> tuple[State, dict[str, Array]]:
+        def loss_fn(key: Array, params: Weights, images: Array) -> dict[str, Array]:
+            return {"loss": validate(key, config, params, images)}
+
+        return step(key, config.train, state, images, loss_fn)
+
+    return method_step
+
+
 def init_each(settings: ConfigDict, **networks: Weights) -> State:
     """The state of several networks, each with an optimiser and a count of steps of its own."""
     states = {name: init(settings, params) for name, params in networks.items()}

@@ -99,15 +99,6 @@ def init(key: Array, config: ConfigDict, blocks: Array) -> State:
     return descent.init(config.train, network.init(key, given)["params"])
 
 
-def step(
-    key: Array, config: ConfigDict, state: State, blocks: Array
-) -> tuple[State, dict[str, Array]]:
-    def loss_fn(key: Array, params: Weights, blocks: Array) -> dict[str, Array]:
-        return {"loss": validate(key, config, params, blocks)}
-
-    return descent.step(key, config.train, state, blocks, loss_fn)
-
-
 def validate(key: Array, config: ConfigDict, weights: Weights, blocks: Array) -> Array:
     """With the crop in any of its eight orientations."""
     split_key, turn_key = jax.random.split(key)
@@ -151,4 +142,6 @@ def _apply(config: ConfigDict, params: Weights, images: Array) -> Array:
     return images + jnp.asarray(network.apply({"params": params}, given))
 
 
-METHOD = Method(defaults, init, step, validate, pictures=pictures, rules=RULES, check=check)
+METHOD = Method(
+    defaults, init, descent.step_on(validate), validate, pictures=pictures, rules=RULES, check=check
+)

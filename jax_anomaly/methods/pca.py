@@ -1,6 +1,5 @@
 """Principal component analysis: an image against its projection on the main axes of normal ones."""
 
-import itertools
 from typing import Any
 
 import jax

@@ -1,6 +1,7 @@
 """The network that bins: trained on the images themselves or opened from a run, and applied."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
@@ -49,7 +50,9 @@ class Binner:
         if not blocks.is_grey and "colour" in self._seen:
             return blocks.restrained(self._tiled(blocks.values))
         if "grey" not in self._seen:  # equal noise in all three channels would pass for detail
-            raise UserError(f"{name} is grey, and the network has seen only colour: train another")
+            raise UserError(
+                f"{name} is grey, and the network has seen no grey noise: train another"
+            )
         colours = blocks.values.shape[-1]
         planes = [
             self._tiled(blocks.values[..., c, None]).mean(-1)
@@ -108,21 +111,16 @@ def obtain(stacks: Sequence[Stack], workdir: files.PathLike, config: ConfigDict)
 def _train(run: Run, config: ConfigDict, stacks: Sequence[Stack], store: batches.Store) -> None:
     devices = sharding.DataParallel(config.train.batch_size, config.train.accumulate)
     channels = 3 if any(stack.shape[3] > 2 for stack in stacks) else 1
-    every = -(-sum(int(np.prod(stack.shape[:3])) for stack in stacks) // _MOST_PIXELS)
-    firsts = np.cumsum([0, *(stack.shape[0] for stack in stacks)])
-    chosen = [
-        range(-first % every, s.shape[0], every) for s, first in zip(stacks, firsts, strict=False)
-    ]
-    images = (x for s, own in zip(stacks, chosen, strict=True) if own for x in s.read(own))
-    prepared = ahead(
-        partial(Blocks.of, factor=config.data.factor), images, lambda b: 32 * b.values.size
-    )
+    count, images = _spread(stacks)
+    prepare = partial(Blocks.of, factor=config.data.factor)
+    prepared = ahead(prepare, images, lambda blocks: 32 * blocks.values.size)
     digests, seen, ties, pixels = list[int](), set(), [], 0
-    for blocks in progress.counted(prepared, "reading", sum(map(len, chosen))):
+    for blocks in progress.counted(prepared, "reading", count):
         values = _as_input(blocks.values * bool(blocks.unit), channels, store.size)
         store.add(len(digests), values)
         digests.append(batches.digest(values))
-        seen.add("grey" if blocks.is_grey else "colour")
+        if blocks.unit:
+            seen.add("grey" if blocks.is_grey else "colour")
         ties.append(blocks.ties())
         pixels += blocks.values[..., 0, 0].size
 
@@ -133,19 +131,28 @@ def _train(run: Run, config: ConfigDict, stacks: Sequence[Stack], store: batches
     run.start(config, form, None, images=digest(digests), seen=sorted(seen))
 
     def batch(step: int) -> tuple[np.ndarray]:
-        return (
-            store.crops(*batches.draw(config.seed, step, len(digests), config.train.batch_size)),
-        )
+        drawn = batches.draw(config.seed, step, len(digests), config.train.batch_size)
+        return (store.crops(*drawn),)
 
     # Nothing is held out: this batch is for the log and its pictures, and the last weights count.
     loop.fit(run, config, devices, batch, [devices.batch(batch(0)[0])], {})
 
 
+def _spread(stacks: Sequence[Stack]) -> tuple[int, Iterator[np.ndarray]]:
+    """The images to train on, and their number."""
+    every = -(-sum(math.prod(stack.shape[:3]) for stack in stacks) // _MOST_PIXELS)
+    chosen, before = [], 0
+    for stack in stacks:
+        chosen.append((stack, range(-before % every, stack.shape[0], every)))
+        before += stack.shape[0]
+    images = (image for stack, indices in chosen if indices for image in stack.read(indices))
+    return sum(len(indices) for _, indices in chosen), images
+
+
 def _completed(config: ConfigDict, values: settings.Flat) -> ConfigDict:
     own = settings.flatten(config)
-    return settings.resolve(
-        config, {k: values[k] for k in ("train.steps", "data.lean") if own[k] is None}
-    )
+    unset = [key for key in ("train.steps", "data.lean") if own[key] is None]
+    return settings.resolve(config, {key: values[key] for key in unset})
 
 
 def _as_input(values: np.ndarray, channels: int, size: int) -> np.ndarray:

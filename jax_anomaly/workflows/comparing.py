@@ -48,6 +48,7 @@ def compare(
             panels[name] = [_panel(model, sample) for sample in shown or dataset.test[:1]]
             summaries[name] = _summary(model, dataset.test)
             summaries[name] |= {"data": dataset.location, "synthetic": dataset.synthetic}
+            summaries[name]["calibrated_on_test"] = evaluation.calibrated_on(model, dataset)
         first = next(iter(summaries.values()))
         columns = [key for key, value in first.items() if not isinstance(value, dict)]
         rows = ([name, *(one[key] for key in columns)] for name, one in summaries.items())

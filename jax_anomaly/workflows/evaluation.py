@@ -66,8 +66,7 @@ def evaluate(
     dataset = test_set(model, data)
     for problem in audit.summarised(audit.cheap_problems(dataset) if hosts.is_leader() else ()):
         progress.note(f"warning: {problem}")
-    if leaked := _calibrated_on(model, dataset):
-        progress.note("warning: the thresholds were set on these test images, which flatters them")
+    leaked = calibrated_on(model, dataset)
     gallery = report.Gallery()
     sources = (source for sample in dataset.test for source in (sample.source, sample.mask))
     with results_folder(out or model.run.path / "evaluation", _FILES, sources) as folder:
@@ -160,11 +159,14 @@ def measure(judged: Iterator[Judged]) -> Measured:
     return Measured(summary | {"per_kind": per_kind}, rows, pixels)
 
 
-def _calibrated_on(model: Model, dataset: layouts.Dataset) -> bool:
+def calibrated_on(model: Model, dataset: layouts.Dataset) -> bool:
+    """Whether the thresholds were set on these test images, with a warning if so."""
     normal = normals.location(model.run, model.official)
     if normal == dataset.location or model.config.threshold.value is not None:
         return False
-    return any(str(sample.source).startswith(f"{normal}/") for sample in dataset.test)
+    if leaked := any(str(sample.source).startswith(f"{normal}/") for sample in dataset.test):
+        progress.note("warning: the thresholds were set on these test images, which flatters them")
+    return leaked
 
 
 def _count(judged: Iterator[Judged]) -> tuple[list[Row], list[tuple[str, PixelMetrics]]]:

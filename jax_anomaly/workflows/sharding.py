@@ -111,10 +111,10 @@ class DataParallel:
         per_host = batch_size // jax.process_count()
         self.slots = range(jax.process_index() * per_host, (jax.process_index() + 1) * per_host)
 
-    def at_most(self, batch_size: int) -> "DataParallel":
-        """With a batch no larger than that, if each device still gets an image."""
-        devices = jax.device_count()
-        return DataParallel(min(self.batch_size, max(batch_size // devices, 1) * devices))
+    @classmethod
+    def up_to(cls, batch_size: int) -> "DataParallel":
+        """With the largest batch that fits, or else one image for each device."""
+        return cls(max(batch_size // jax.device_count(), 1) * jax.device_count())
 
     def batch(self, local: np.ndarray) -> Array:
         """The global batch, from the rows in this host's `slots`."""

@@ -51,7 +51,9 @@ def train(
     audit.require_one_kind([*split.train, *split.val])
     run = Run.claim(workdir)
     resolved, ignored = run.with_own_ignore_mask(resolved)
-    devices = DataParallel(resolved.train.batch_size, resolved.train.get("accumulate", 1))
+    # In closed form the batch's size does not change the result, so it can suit the hardware.
+    if not (closed_form := methods.get(resolved.method).fit):
+        devices = DataParallel(resolved.train.batch_size, resolved.train.get("accumulate", 1))
     if hosts.is_leader():
         for problem in audit.summarised(audit.cheap_problems(dataset)):
             progress.note(f"warning: {problem}")
@@ -66,8 +68,9 @@ def train(
             input_format = hosts.leader(lambda: InputFormat.fit(split.train, *shape))
         if ignored is not None:
             audit.fitted_ignore_mask(ignored, split.val[0].read().shape, split.val[0].name)
-        if methods.get(resolved.method).fit:  # there the batch's size does not change the result
-            devices = devices.at_most(_FIT_VALUES // input_format.size**2 // input_format.channels)
+        if closed_form:
+            room = _FIT_VALUES // input_format.size**2 // input_format.channels
+            devices = DataParallel.up_to(min(resolved.train.batch_size, room))
         with closing(batches.Store(input_format.size)) as store:
             feed = Feed(store, input_format, split, resolved.seed, devices)
             if saved and not np.array_equal(run.read_arrays("data.npz")["train"], feed.digests):

@@ -70,3 +70,14 @@ def test_the_hot_paths_lower_for_accelerators_with_no_host_call(platform, count,
         assert (exported.platforms, exported.nr_devices) == ((platform,), count)
         text = exported.mlir_module()
         assert not any(word in text for word in ("callback", "stablehlo.send", "outfeed"))
+
+
+@pytest.mark.parametrize("name", ["ppca", "features"])
+def test_other_methods_export_their_own_scores(name, tiny_settings, washers, cli, tmp_path):
+    model = ja.train(washers, tmp_path / "run", config=tiny_settings[name])
+    assert cli("export", tmp_path / "run", "--out", tmp_path / "scorer.bin")[0] == 0
+    pixels = np.stack([Image.open(path) for path in sorted(washers.glob("test/chip/*"))])
+    exported = jax.export.deserialize(bytearray((tmp_path / "scorer.bin").read_bytes()))
+    found = exported.call(pixels.astype("f"))
+    scores = found[1] if name == "ppca" else found.max((1, 2))
+    np.testing.assert_allclose(scores, model.predict(pixels).score, rtol=1e-3)

@@ -108,3 +108,16 @@ def test_a_bad_file_on_one_host_hangs_nobody(pod, run, data, tmp_path):
     assert (tmp_path / "out/maps/002.npy").exists()
     outputs = finish(pod("evaluate", run, data), status=2)
     assert all("test/chip/001.png is not a readable image" in output for output in outputs)
+
+
+def test_a_closed_form_fit_over_unequal_shares_matches_one_process(
+    pod, data, tiny_settings, tmp_path
+):
+    (data / "train/good/000.png").unlink()
+    config = tiny_settings["features"] | {"train.batch_size": 4}
+    flags = [f"--set={key}={value}" for key, value in config.items()]
+    finish(pod("train", data, "--workdir", tmp_path / "pod", *flags))
+    alone, together = ja.train(data, tmp_path / "alone", config=config), ja.load(tmp_path / "pod")
+    np.testing.assert_array_equal(together.params["owners"], alone.params["owners"])
+    np.testing.assert_allclose(together.params["banks"]["2"], alone.params["banks"]["2"], atol=1e-5)
+    assert together.thresholds.image == pytest.approx(alone.thresholds.image, rel=1e-3)

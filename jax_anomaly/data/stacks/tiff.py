@@ -50,9 +50,8 @@ def open_tiff(path: Path) -> Stack:
                     page: Any = tiff.series[0][index] if whole else tiff.pages[numbers[index]]
                     image = page.asarray()
                 else:  # ImageJ lists only the first page of a large stack
-                    image = np.fromfile(
-                        path, dtype, first.size, offset=offset + index * first.nbytes
-                    )
+                    start = offset + index * first.nbytes
+                    image = np.fromfile(path, dtype, first.size, offset=start)
                 image = image.reshape(first.shape)
                 yield np.atleast_3d(np.moveaxis(image, 0, -1) if planar else image)
 
@@ -71,10 +70,8 @@ def open_tiff(path: Path) -> Stack:
         )
 
     resolution = options.pop("resolution")
-    count = math.prod(stored) // first.size
-    return Stack(
-        (count, first.imagelength, first.imagewidth, first.samplesperpixel), read, write, dropped
-    )
+    sides = (first.imagelength, first.imagewidth, first.samplesperpixel)
+    return Stack((math.prod(stored) // first.size, *sides), read, write, dropped)
 
 
 def _options(tiff: tifffile.TiffFile, axes: str) -> dict[str, Any]:
