@@ -61,7 +61,7 @@ def main() -> None:
                 ("prepare", data, "--out", at / "prepared"),
                 ("bin", at / "stack.npy", "--out", at / "binned.npy", SHORT),
             ):
-                by_command[command[0]].append("{} s, {} GB".format(*measure(*command)))
+                by_command[command[0]].append(str(measure(*command)[0]))
     rows = [
         [name, *("{}, {}".format(*pair) for pair in own.values())]
         for name, own in by_method.items()

@@ -26,7 +26,7 @@ def defaults(preset: str) -> ConfigDict:
     config.data = {"size": 280}
     config.model = {"weights": "facebook/dinov2-small", "blocks": (4, 9), "bank": 8192}
     config.model.dtype = "float32"
-    config.train = {"batch_size": 8}
+    config.train = {"batch_size": 2}
     config.score = {"batch_size": 1, "bilateral": 3.0, "edge": 0.1}
     config.mask = {"peak_share": 0.4}  # a patch sees its neighbours, so the halo is wide
     if preset == "paper":

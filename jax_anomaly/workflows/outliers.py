@@ -87,8 +87,9 @@ def _scores(model: Model, samples: list[Sample]) -> np.ndarray:
 def _picture(model: Model, samples: list[Sample]) -> np.ndarray:
     images = np.stack([model.input_format.centre(sample) for sample in samples])
     regular, sparse = latents.split(model, images)
+    sparse /= np.abs(sparse).max((1, 2, 3), keepdims=True) + 1e-9
     rows: dict[str, Any] = {}
     for start in range(0, len(images), _ROW):
         part, title = slice(start, start + _ROW), f"{start + 1} to {min(start + _ROW, len(images))}"
-        rows |= {title: images[part], f"{title}: L": regular[part], f"{title}: S": sparse[part] / 2}
+        rows |= {title: images[part], f"{title}: L": regular[part], f"{title}: S": sparse[part]}
     return pictures.grid(rows)

@@ -1,5 +1,6 @@
 """`preview`, `sample` and `animate`: pictures of what a method sees and does."""
 
+from collections import OrderedDict
 from functools import partial
 from typing import Any
 
@@ -31,8 +32,13 @@ def preview(data: files.PathLike, out: files.PathLike, config: ConfigDict) -> ep
     images = jnp.stack([input_format.centre(dataset.train[index]) for index in chosen])
     method = methods.get(config.method)
     extras = training.textures_for(config, dataset.location, input_format.channels)
-    key = keys.of(config, "show")
-    rows = method.preview(key, config, images, **extras) if method.preview else {}
+
+    @jax.jit
+    def draw(images: Array, extras: dict[str, Array]) -> dict[str, Array]:
+        key = keys.of(config, "show")
+        return OrderedDict(method.preview(key, config, images, **extras) if method.preview else {})
+
+    rows = draw(images, extras)
     with results_folder(out, ["preview.png"]) as folder:
         (folder / "preview.png").write_bytes(png_bytes(pictures.grid({"input": images} | rows)))
     return files.absolute(out) / "preview.png"
