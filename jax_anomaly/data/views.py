@@ -59,6 +59,11 @@ class InputFormat:
         size = size or int(np.clip(max(sides), *_OWN_SIZES))
         return cls(size, channels or (3 if any(colours) else 1), tile, Intensity.fit(levels))
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one square of network input."""
+        return self.size, self.size, self.channels
+
     def prepare(self, scan: Scan, name: str) -> np.ndarray:
         """(slices, h, w, channels) in [-1, 1]: resized, or for tiling at least `size` a side."""
         if not self.tile:

@@ -78,8 +78,7 @@ RULES = {
 
 def check(config: ConfigDict) -> None:
     size, stride, learnt = config.data.size, _network(config).stride, config.diffusion.max_depth
-    if size % stride:
-        raise UserError(f"data.size={size} must divide by {stride}: use {size + -size % stride}")
+    rules.require_size(size, stride)
     if config.model.width % config.model.heads:
         raise UserError(f"model.heads={config.model.heads} must divide model.width")
     if learnt > config.diffusion.length:

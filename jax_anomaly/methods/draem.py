@@ -6,7 +6,6 @@ from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from jax_anomaly import defects, filters
-from jax_anomaly.errors import UserError
 from jax_anomaly.methods import augment, descent, rules
 from jax_anomaly.methods.record import Method, Pictures, Scores, State, Weights
 from jax_anomaly.networks.draem import EncoderDecoder
@@ -58,8 +57,7 @@ RULES = {
 def check(config: ConfigDict) -> None:
     model, size = config.model, config.data.size
     stride = model.fold * 2 ** (max(len(model.reconstructor), len(model.segmenter)) - 1)
-    if size % stride:
-        raise UserError(f"data.size={size} must divide by {stride}: use {size + -size % stride}")
+    rules.require_size(size, stride)
 
 
 def init(key: Array, config: ConfigDict, images: Array, textures: Array | None = None) -> State:

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from jax_anomaly import filters
-from jax_anomaly.errors import UserError
 from jax_anomaly.methods import comparison, pretrained, rules
 from jax_anomaly.methods.record import Method, Scores, Squares, Weights
 from jax_anomaly.networks.dinov2 import PATCH, DINOv2
@@ -43,8 +42,7 @@ RULES = {
 
 
 def check(config: ConfigDict) -> None:
-    if (size := config.data.size) % PATCH:
-        raise UserError(f"data.size={size} must divide by {PATCH}: use {size + -size % PATCH}")
+    rules.require_size(config.data.size, PATCH)
 
 
 def fit(key: Array, config: ConfigDict, squares: Squares) -> Weights:

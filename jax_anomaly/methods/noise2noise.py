@@ -12,7 +12,6 @@ from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from jax_anomaly import filters
-from jax_anomaly.errors import UserError
 from jax_anomaly.methods import descent, rules
 from jax_anomaly.methods.record import Method, Pictures, State, Weights
 from jax_anomaly.networks.denoiser import Denoiser
@@ -54,8 +53,7 @@ RULES = {
 
 def check(config: ConfigDict) -> None:
     size, stride = config.data.size, 2 ** (len(config.model.widths) - 1)
-    if size % stride:
-        raise UserError(f"data.size={size} must divide by {stride}: use {size + -size % stride}")
+    rules.require_size(size, stride)
 
 
 def suited(pixels: int, ties: float) -> dict[str, int | float]:

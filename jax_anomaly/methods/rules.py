@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jax_anomaly.errors import UserError
+
 
 class Rule(NamedTuple):
     """`wants` completes the sentence "It must be ..."."""
@@ -43,6 +45,11 @@ def several(rule: Rule, at_least: int = 1) -> Rule:
         f"a list, each {rule.wants}",
         lambda v: isinstance(v, tuple) and len(v) >= at_least and all(map(rule.accepts, v)),
     )
+
+
+def require_size(size: int, stride: int) -> None:
+    if size % stride:
+        raise UserError(f"data.size={size} must divide by {stride}: use {size + -size % stride}")
 
 
 NUMBER = Rule("a number", lambda value: type(value) in (int, float) and math.isfinite(value))

@@ -34,7 +34,7 @@ class Feed:
         self._store, self._devices, self._slots = store, devices, devices.slots
         self._seed, self._size = seed, devices.batch_size
         self._count, self._held_out = count, held_out = len(split.train), len(split.val)
-        self.shape = (store.size, store.size, input_format.channels)
+        self.shape = input_format.shape
         own = [*batches.share(count, self._size, self._slots)]
         own += [count + index for index in batches.share(held_out, self._size, self._slots)]
         samples = [*split.train, *split.val]

@@ -31,18 +31,21 @@ def decode(model: "Model", codes: Any) -> np.ndarray:
     codes, width = np.atleast_2d(np.asarray(codes, np.float32)), dimensions(model)
     if codes.shape[1:] != (width,) or not np.isfinite(codes).all():
         raise UserError(f"codes must be finite numbers of shape (n, {width}), not {codes.shape}")
-    return np.clip(_each(model, _latent(model).decode, codes, _shape(model)), -1, 1)
+    return np.clip(_each(model, _latent(model).decode, codes, model.input_format.shape), -1, 1)
 
 
 def split(model: "Model", images: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     if not model.method.robust:
         raise UserError(f"{model.run.path} is a {model.config.method} run, which has no L and S")
-    parts = np.reshape(_each(model, model.method.robust.split, images), (-1, 2, *_shape(model)))
+    parts = np.reshape(
+        _each(model, model.method.robust.split, images), (-1, 2, *model.input_format.shape)
+    )
     return parts[:, 0], parts[:, 1]
 
 
+@lru_cache(maxsize=4)
 def dimensions(model: "Model") -> int:
-    blank, encode = np.zeros((1, *_shape(model)), np.float32), _latent(model).encode
+    blank, encode = np.zeros((1, *model.input_format.shape), np.float32), _latent(model).encode
     return jax.eval_shape(lambda *args: encode(model.config, *args), model.params, blank).shape[1]
 
 
@@ -58,10 +61,6 @@ def _latent(model: "Model") -> Latent:
     if model.method.latent is None:
         raise UserError(f"{model.run.path} is a {model.config.method} run, which has no codes")
     return model.method.latent
-
-
-def _shape(model: "Model") -> tuple[int, ...]:
-    return model.input_format.size, model.input_format.size, model.input_format.channels
 
 
 def _each(model: "Model", fn: Any, items: Iterable[np.ndarray], *fixed: Any) -> list[Any]:

@@ -50,19 +50,20 @@ def steps_fn(config: ConfigDict, devices: DataParallel) -> Any:
         return state, {k: clu.metrics.Average.from_model_output(v) for k, v in losses.items()}
 
     def steps(state: State, batches: Any, count: Array) -> tuple[State, Averages]:
-        first = state.step
+        def going(carried: tuple[Array, State, Averages]) -> Array:
+            index, state, _ = carried
+            more = index < count
+            return more & ~method.converged(config, state) if method.converged else more
 
-        def going(carried: tuple[State, Averages]) -> Array:
-            more = carried[0].step - first < count
-            return more & ~method.converged(config, carried[0]) if method.converged else more
+        def advance(carried: tuple[Array, State, Averages]) -> tuple[Array, State, Averages]:
+            index, state, averages = carried
+            state, losses = step(state, batches, index)
+            return index + 1, state, _merge(averages, losses)
 
-        def advance(carried: tuple[State, Averages]) -> tuple[State, Averages]:
-            state, losses = step(carried[0], batches, carried[0].step - first)
-            return state, _merge(carried[1], losses)
-
+        first = jax.numpy.int32(0)
         names = step.eval_shape(state, batches, first)[1]
         empty = {name: clu.metrics.Average.empty() for name in names}
-        return jax.lax.while_loop(going, advance, (state, empty))
+        return jax.lax.while_loop(going, advance, (first, state, empty))[1:]
 
     whole = devices.replicated
     shardings = {"in_shardings": (whole, devices.split, whole), "out_shardings": whole}

@@ -84,7 +84,7 @@ def _generator(model: Model, steps: int | None, temperature: float | None) -> An
     if temperature is not None:
         raise UserError(f"--temperature is not for diffusion: {name} takes --steps")
     apply_fn, schedule, noise_fn, depth, _ = model.diffusion
-    shape = (batch, model.input_format.size, model.input_format.size, model.input_format.channels)
+    shape = (batch, *model.input_format.shape)
 
     @jax.jit
     def denoised(params: Any, key: Array) -> Any:
