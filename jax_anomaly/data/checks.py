@@ -61,7 +61,7 @@ def require_one_kind(samples: Sequence[Sample]) -> None:
 def refuse_label_images(samples: Sequence[Sample], flags: Sequence[bool]) -> bool:
     """Whether label-like images are normal for this set, as they are for line art and digits.
 
-    `flags` has `masks.looks_like_labels` of each sample. Label images among continuous-tone ones
+    `flags` has `masks.is_plainly_labels` of each sample. Label images among continuous-tone ones
     are masks that have strayed, and are refused. A few of the other samples are read to tell.
     """
     if not _are_continuous_tone([s for s, flag in zip(samples, flags, strict=True) if not flag]):
@@ -166,7 +166,7 @@ def _examine(sample: Sample, input_format: InputFormat) -> _Finding:
     try:
         scan = sample.read()
         found.size, found.nbytes = describe_shape(scan.shape), 8 * scan.pixels.nbytes
-        found.label_like = masks.looks_like_labels(scan, sample.name)
+        found.label_like = masks.is_plainly_labels(scan)
         channels = scan.pixels.shape[-1]
         colour = {1: "grey", 3: "colour"}.get(channels, f"in {channels} channels")
         if len(sample.channel_names) > 1:

@@ -12,7 +12,6 @@ from jax_anomaly.runtime import paths
 from jax_anomaly.runtime.outputs import written_files
 
 SUFFIXES = tuple(suffix for row in formats.FORMATS if row.in_folders for suffix in row.suffixes)
-JPEG_SUFFIXES = formats.JPEG.suffixes
 
 RUN_FILE = "anomaly_run.json"  # marks a run folder
 COMPARISON = ".comparison.png"  # ends the name of `bin`'s picture

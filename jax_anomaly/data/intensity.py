@@ -29,7 +29,7 @@ class Levels(NamedTuple):
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Levels":
-        scale = _full_scale(pixels)
+        scale = full_scale(pixels)
         return cls(scale, bool(_on_8_bit_levels(thinned(pixels), scale).all()), _ends(pixels))
 
 
@@ -38,7 +38,6 @@ class Intensity:
     """`low` and `high` map to -1 and 1, in the units of a type whose white is `full_scale`.
 
     Attributes:
-        faintest: unused, but some runs store it.
         types: the training images' kinds of type, such as "8-bit, float". If it is empty, they
             had the type of `full_scale`.
     """
@@ -46,7 +45,6 @@ class Intensity:
     low: float = 0.0
     high: float = 255.0
     full_scale: float = 255.0
-    faintest: float = 0.0
     types: str = ""
 
     @classmethod
@@ -82,7 +80,7 @@ class Intensity:
         `white` is the value that the training type's white has become. Without it, the pixels
         must allow only one reading.
         """
-        scale = _full_scale(pixels)
+        scale = full_scale(pixels)
         if self._trained_on(scale):
             factor = self.full_scale / scale
         elif white is not None:
@@ -114,7 +112,7 @@ class Intensity:
         A conversion keeps either the fractions of full scale or the numbers. The two differ by a
         factor of 255 or more, so the values mostly show which it was.
         """
-        values, scale = thinned(pixels), _full_scale(pixels)
+        values, scale = thinned(pixels), full_scale(pixels)
         fractions = self._white / scale
         low, high = _ends(pixels)
         tenth, ninth = np.percentile(values, [10, 90])
@@ -149,7 +147,8 @@ def thinned(pixels: np.ndarray) -> np.ndarray:
     return pixels[:, ::stride, ::stride]
 
 
-def _full_scale(pixels: np.ndarray) -> float:
+def full_scale(pixels: np.ndarray) -> float:
+    """The usual value of white in the pixels' kind of type."""
     if pixels.dtype.kind == "f":
         return 1.0
     return 255.0 if pixels.itemsize == 1 else 65535.0

@@ -176,7 +176,7 @@ class InputFormat:
 
 
 def is_label_file(scan: Scan, sample: Sample) -> bool:
-    return not isinstance(sample.source, np.ndarray) and masks.looks_like_labels(scan, sample.name)
+    return not isinstance(sample.source, np.ndarray) and masks.is_plainly_labels(scan)
 
 
 def resize(plane: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

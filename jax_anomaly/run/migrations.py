@@ -51,7 +51,8 @@ def info(stored: Json) -> Json:
     if stored["format_version"] == 1:
         rest["validation"] = {"location": rest.pop("data"), "digest": rest.get("validation")}
         rest["input"] = stored["input"] | {"size": [stored["input"]["size"]] * 2}
-    return rest
+    intensity = {k: v for k, v in rest["input"]["intensity"].items() if k != "faintest"}  # unused
+    return rest | {"input": rest["input"] | {"intensity": intensity}}
 
 
 def config(stored: Json) -> Json:

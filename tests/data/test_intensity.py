@@ -72,7 +72,7 @@ def test_a_lamp_off_frame_of_counts_in_floats_is_dark():
 
 
 def test_a_record_without_types_still_loads():
-    intensity = Intensity(low=500, high=3500, full_scale=65535, faintest=2400)
+    intensity = Intensity(low=500, high=3500, full_scale=65535)
     assert intensity.range_of(DEEP) == intensity.range_of(DEEP * 1.0) == (500, 3500)
     assert intensity.range_of(DEEP / 65535) == pytest.approx((500 / 65535, 3500 / 65535))
     assert intensity.describe() == "black to white is 500 to 3500 in 16-bit images"

@@ -1,4 +1,5 @@
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,8 +24,8 @@ def compressed(pixels):
     return np.asarray(Image.open(stream))
 
 
-def flag(pixels, name="a.png"):
-    return masks.looks_like_labels(Sample("a", pixels).read(), name)
+def flag(pixels, lossy=False):
+    return masks.looks_like_labels(replace(Sample("a", pixels).read(), lossy=lossy))
 
 
 LABELS = {
@@ -53,13 +54,31 @@ FRAMES = {
 
 @pytest.mark.parametrize("name", LABELS)
 def test_label_images_are_noticed(name):
-    assert flag(LABELS[name])
+    assert flag(LABELS[name], lossy=name == "jpeg")
 
 
 @pytest.mark.parametrize("name", FRAMES)
 def test_a_faulty_frame_is_not_a_label_image(name):
     assert not flag(FRAMES[name])
-    assert not flag(compressed(FRAMES[name]), "a.jpg")
+    assert not flag(compressed(FRAMES[name]), lossy=True)
+
+
+def refused(pixels):
+    return masks.is_plainly_labels(Sample("a", pixels).read())
+
+
+def test_a_nearly_black_frame_is_not_refused_though_it_may_be_labels():
+    levels = LABELS["classes"]
+    for frame in (LABELS["ones"], levels, levels * np.uint16(257), levels / 255, levels * 1.0):
+        assert flag(frame)
+        assert not refused(frame)
+    assert all(refused(LABELS[name]) for name in ("white", "floats", "soft", "red on white"))
+
+
+@pytest.mark.parametrize("gain", [0.005, 0.02, 0.1, 2, 8])
+def test_no_slice_of_a_scan_is_refused_however_it_is_exposed(gain, shared):
+    slices = (np.asarray(Image.open(f)) for f in sorted(shared.glob("lgg/test/*/*.png"))[::2])
+    assert not any(refused((one * float(gain)).clip(0, 255).astype(np.uint8)) for one in slices)
 
 
 def judged(images):

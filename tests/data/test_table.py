@@ -151,3 +151,12 @@ def test_the_patients_of_lgg(shared):
 @pytest.mark.parametrize("kind", ["arañazo", "pièce cassée", "blåst", "corrosão"])
 def test_western_accents_survive_windows_code_page(kind, table):
     assert parts(table(f"image;kind\r\na.png;{kind}\r\n", "cp1252"))[2] == [("a.png", kind)]
+
+
+@pytest.mark.parametrize(("kind", "encoding"), [("pęknięcie", "cp1250"), ("正常", "gb18030")])
+def test_a_guessed_code_page_is_never_silent(kind, encoding, table, capsys):
+    parts(table(f"image;kind;notes\na.png;crack;{kind}\n", encoding))
+    parts(table(f"image;kind\na.png;{kind}\n", "utf-16"))
+    assert not capsys.readouterr().err
+    parts(table(f"image;kind\na.png;{kind}\n", encoding))
+    assert "code page was guessed and line 2 reads" in capsys.readouterr().err

@@ -21,14 +21,13 @@ class Format(NamedTuple):
     in_folders: bool = True  # whether such a file counts as an image in a folder of images
 
 
-JPEG = Format((".jpg", ".jpeg", ".jfif"), pillow.open_picture)
 NIFTI = Format((".nii", ".nii.gz"), nifti.open_nifti, writable=False)
 MGH = Format((".mgz", ".mgh"), nifti.open_nifti, writable=False)
 DICOM = Format(dicom.SUFFIXES, dicom.open_dicom, writable=False)
 NPY = Format((".npy",), npy.open_npy, in_folders=False)
 FORMATS = (
     *(Format((end,), pillow.open_picture) for end in (".png", ".bmp", ".webp", ".pgm", ".ppm")),
-    JPEG,
+    Format((".jpg", ".jpeg", ".jfif"), pillow.open_picture),
     Format((".tif", ".tiff"), tiff.open_tiff),
     Format(mrc.SUFFIXES, mrc.open_mrc, in_folders=False),
     NIFTI,

@@ -138,7 +138,7 @@ def _mostly_masks(root: epath.Path, files: Sequence[str]) -> bool:
             scan = Sample(name, f"{root}/{name}").read()
         except UserError:  # reported when the set is read
             continue
-        votes.append(masks.looks_like_labels(scan, name) or masks.is_blank(scan))
+        votes.append(masks.looks_like_labels(scan) or masks.is_blank(scan))
     return 2 * sum(votes) > len(votes)
 
 

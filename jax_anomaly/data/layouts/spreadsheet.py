@@ -9,14 +9,14 @@ from typing import NamedTuple
 from etils import epath
 
 from jax_anomaly.errors import UserError, reason
-from jax_anomaly.runtime import paths
+from jax_anomaly.runtime import paths, progress
 
 COLUMNS = ("image", "mask", "region", "kind", "split", "subject")
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # What spreadsheets save in. A few accents cannot tell one Latin code page from another, so only the
-# commonest is here: a path that it garbles is not found, and the message asks for UTF-8.
+# commonest is here, and `read` shows the user what a guess made of them.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 50
@@ -44,7 +44,7 @@ def is_channel(column: str) -> bool:
 
 def read(path: epath.Path) -> Sheet:
     """The header and the rows below it. Titles above the header and blank rows are passed over."""
-    text = _text(path)
+    text, encoding = _decoded(path)
     try:
         readings = [_lines(text, delimiter) for delimiter in _DELIMITERS]
     except csv.Error as error:
@@ -69,13 +69,21 @@ def read(path: epath.Path) -> Sheet:
         if [_column(cell) for cell in cells] != columns:  # tables joined end to end
             padded = cells + [""] * len(columns)
             rows.append(Row(line, dict(zip(columns, padded, strict=False))))
+    used = [(row.line, row.cells[c]) for row in rows for c in filter(_is_known, columns)]
+    guessed = [(line, cell) for line, cell in used if not cell.isascii()]
+    if guessed and not encoding.startswith("utf"):
+        progress.note(
+            f"warning: {path} is not in UTF-8, so its code page was guessed and line "
+            f"{guessed[0][0]} reads {guessed[0][1]!r}: if that is wrong, save it as CSV in UTF-8"
+        )
     return Sheet(columns, rows)
 
 
 _Lines = list[tuple[int, list[str]]]
 
 
-def _text(path: epath.Path) -> str:
+def _decoded(path: epath.Path) -> tuple[str, str]:
+    """The text of a file, and the name of its encoding."""
     import charset_normalizer
 
     try:
@@ -87,7 +95,7 @@ def _text(path: epath.Path) -> str:
     decoded = charset_normalizer.from_bytes(content, threshold=1.0, cp_isolation=_ENCODINGS).best()
     if decoded is None:
         raise UserError(f"{path} is not text in a known encoding: save it as CSV in UTF-8")
-    return str(decoded)
+    return str(decoded), decoded.encoding
 
 
 def _lines(text: str, delimiter: str) -> _Lines:

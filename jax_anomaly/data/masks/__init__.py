@@ -6,10 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from jax_anomaly.data import decode, discovery
+from jax_anomaly.data import decode
 from jax_anomaly.data.decode import Scan
 from jax_anomaly.data.masks import rule
-from jax_anomaly.data.masks.recognition import is_blank, is_continuous_tone, looks_like_labels
+from jax_anomaly.data.masks.recognition import (
+    is_blank,
+    is_continuous_tone,
+    is_plainly_labels,
+    looks_like_labels,
+)
 from jax_anomaly.data.masks.rule import AUTO, RULES, Rule, parse
 from jax_anomaly.errors import UserError
 from jax_anomaly.runtime import paths
@@ -22,6 +27,7 @@ __all__ = [
     "Rule",
     "is_blank",
     "is_continuous_tone",
+    "is_plainly_labels",
     "looks_like_labels",
     "parse",
     "read",
@@ -78,12 +84,12 @@ def read(source: Source, name: str) -> Scan:
     wherever there is any. Another background must be the darkest colour, as in a colour map.
     """
     scan = _decoded(source, name)
-    found = rule.examine(scan.pixels, name, _is_lossy(source))
+    found = rule.examine(scan.pixels, name, scan.lossy)
     if found is None:
         return _marked(scan, Rule())
     refusal = UserError(f"{name} can be read in more than one way: draw it in white, on black")
     if found.has_black and found.background != rule.BLACK:
-        soft, faint_class = rule.edges(rule.contrast(scan.pixels, rule.BLACK), _is_lossy(source))
+        soft, faint_class = rule.edges(rule.contrast(scan.pixels, rule.BLACK), scan.lossy)
         found = replace(found, background=rule.BLACK, soft=soft, faint_class=faint_class)
     if found.background != rule.BLACK and not found.background_is_darkest:
         raise refusal
@@ -107,16 +113,10 @@ def _marked(scan: Scan, chosen: Rule) -> Scan:
     return Scan(chosen.apply(scan.pixels)[..., None], scan.geometry)
 
 
-def _is_lossy(source: Source) -> bool:
-    if isinstance(source, np.ndarray):
-        return False
-    return discovery.suffix(source.name) in discovery.JPEG_SUFFIXES
-
-
 def _evidence(entry: Entry) -> list[rule.Evidence]:
     name, open_fn = entry
     try:
-        found = [rule.examine(_decoded(s, name).pixels, name, _is_lossy(s)) for s in open_fn()]
+        scans = [_decoded(source, name) for source in open_fn()]
     except UserError:  # reported when that mask itself is asked for
         return []
-    return [one for one in found if one]
+    return [found for scan in scans if (found := rule.examine(scan.pixels, name, scan.lossy))]

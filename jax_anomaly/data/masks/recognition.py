@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from jax_anomaly.data import discovery
 from jax_anomaly.data.decode import Scan
+from jax_anomaly.data.intensity import full_scale
 from jax_anomaly.data.masks.rule import BLACK, contrast
 
 _PROBED_ROWS = 48
 _FEW_LEVELS = 8
 _MOST_SPECKLE = 0.02
 _SMALLEST_SHAPE = 12  # pixels; fewer may be hot pixels, or the last of the tissue in a slice
+_BLUR_TAIL, _JPEG_BLOCK = 4, 16  # pixels: how far from a mask's shapes faint values may lie
 _SMALLEST_SOFT_MASK = 48  # pixels a side; a handwritten digit is a soft mask in all but size
 
 
@@ -18,12 +19,31 @@ def is_blank(scan: Scan) -> bool:
     return bool((scan.pixels == scan.pixels[0, 0, 0]).all())
 
 
-def looks_like_labels(scan: Scan, name: str = "") -> bool:
+def is_plainly_labels(scan: Scan) -> bool:
+    """Whether the pixels alone show a label image, so that it may be refused under any name.
+
+    An underexposed frame can be flat shapes in its last few levels, just as the labels 0 and 1
+    are. An overexposed one is solid white, with noise in the dark around it. Both count as real.
+    """
+    if not looks_like_labels(scan):
+        return False
+    if scan.geometry:
+        return True
+    from scipy import ndimage
+
+    plane = contrast(scan.pixels[0], BLACK)
+    peak, step = float(plane.max()), full_scale(plane) / 255
+    nearly_black = peak <= _FEW_LEVELS * step or 1 < peak <= _FEW_LEVELS  # floats may run to 255
+    reach = _JPEG_BLOCK if scan.lossy else _BLUR_TAIL
+    noisy = plane[~ndimage.maximum_filter(plane > peak / 10, 2 * reach + 1)].any()
+    return not (nearly_black or noisy)
+
+
+def looks_like_labels(scan: Scan) -> bool:
     """Whether a scan is flat shapes on a flat background, as masks and label volumes are.
 
-    A blank, noisy, dark or saturated frame is not. A few rows settle it for nearly every
-    photograph and scan, so this costs far less than decoding. The file's `name` tells a nearly
-    black JPEG, which compression makes flat, from the labels 0 and 1.
+    This confirms what a file's name suggests. A few rows settle it for nearly every photograph
+    and scan, so it costs far less than decoding.
     """
     if _is_textured(_probe(scan.pixels)):
         return False
@@ -49,7 +69,7 @@ def looks_like_labels(scan: Scan, name: str = "") -> bool:
     steps = np.abs(np.diff(box, axis=1))
     if white == 255 and np.count_nonzero(steps > 1) < np.count_nonzero(steps) / 2:
         # Labels such as 0 and 1, or else the ragged contours of an underexposed frame.
-        exact = grey and discovery.suffix(name) not in discovery.JPEG_SUFFIXES
+        exact = grey and not scan.lossy  # compression makes a nearly black frame flat
         few = background == 0 and box.max() <= _FEW_LEVELS
         return bool(exact and few and _speckle(box, background) == 0)
     if _speckle(box, background) <= _MOST_SPECKLE:
