@@ -88,6 +88,7 @@ def test_an_absurd_size_is_refused(setting, washers, cli, tmp_path):
 def test_commands_that_do_not_suit_a_run(tiny_settings, data, cli, tmp_path):
     ja.train(data, tmp_path / "run", config=tiny_settings["pca"])
     assert "not a diffusion model" in cli("sweep", tmp_path / "run", "period", "--values=4")[2]
+    assert "--steps is for" in cli("sweep", tmp_path / "run", "threshold", "--steps=4")[2]
     assert "inside the data set" in cli("evaluate", tmp_path / "run", "--out", data / "test/x")[2]
     assert not (data / "test/x").exists()
 

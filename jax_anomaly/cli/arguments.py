@@ -5,7 +5,16 @@ from typing import Any, NoReturn
 
 from jax_anomaly import __version__
 
-_DATA = "a folder of normal images or volumes, a known layout, a .csv, .npy, .npz or tfds:NAME"
+_DATA = (
+    "a folder of normal images or volumes; a folder with train/good and test/KIND; "
+    "a table (.csv); an .npy or .npz file; or tfds:NAME (see docs/data.md)"
+)
+_TEST_DATA = "a data set with labelled test images; default: the one that the run trained on"
+_START = """to start:
+  jax-anomaly train normal_images --workdir runs/mine
+  jax-anomaly predict runs/mine new_images --out results
+
+`jax-anomaly COMMAND --help` lists a command's arguments."""
 _METHODS = (
     "features or anoddpm, between which the images decide by default; "
     "or draem, alocc, fanogan, pca, ppca, vae, rdae, or an installed one"
@@ -28,6 +37,8 @@ def parser() -> argparse.ArgumentParser:
     root = _Parser(
         prog="jax-anomaly",
         description="Learn what normal images look like, then find and outline what is not.",
+        epilog=_START,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     root.add_argument("--version", action="version", version=__version__)
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -35,57 +46,85 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, does: str, on_run: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.")
         if on_run:
-            sub.add_argument("run", metavar="RUN", help="a run folder")
+            sub.add_argument("run", metavar="RUN", help="a run folder, as `train --workdir` made")
         sub.add_argument(
             "--set",
             action="append",
             default=[],
             metavar="KEY=VALUE",
-            help="override a setting; may be repeated",
+            help="change a setting (see docs/settings.md); may be repeated",
         )
         return sub
+
+    def presets(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument(
+            "--preset", help="small (the default) suits a CPU; paper is the published recipe"
+        )
+        sub.add_argument(
+            "--config", metavar="FILE", help="a Python file whose get_config() returns settings"
+        )
 
     def recipe(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("data", metavar="DATA", help=_DATA)
         sub.add_argument("--method", help=_METHODS)
-        sub.add_argument("--preset", help="small (the default) or paper")
-        sub.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+        presets(sub)
 
     def out(sub: argparse.ArgumentParser, default: str | None = None) -> None:
-        hint = f"default: {default}" if default else "the folder for the results"
+        hint = "the folder for the results" + (f"; default: {default}" if default else "")
         sub.add_argument("--out", metavar="DIR", required=not default, help=hint)
 
     sub = command("demo", "train, calibrate and evaluate on generated images")
-    sub.add_argument("--workdir", metavar="RUN", default="runs/demo", help="default: runs/demo")
+    sub.add_argument(
+        "--workdir", metavar="RUN", default="runs/demo", help="the run folder; default: runs/demo"
+    )
 
-    sub = command("train", "train on normal images, or resume, then calibrate")
+    sub = command("train", "learn from normal images and set the thresholds, or resume")
     recipe(sub)
-    sub.add_argument("--workdir", metavar="RUN", required=True, help="the run folder")
-    sub.add_argument("--category", metavar="NAME|all", help="DATA is a root of categories")
+    sub.add_argument(
+        "--workdir", metavar="RUN", required=True, help="the folder to keep the run in"
+    )
+    sub.add_argument(
+        "--category",
+        metavar="NAME|all",
+        help="train on DATA/NAME into RUN/NAME, or on each product in DATA",
+    )
     sub.add_argument(
         "--deterministic", action="store_true", help="on a GPU, repeat bit for bit, more slowly"
     )
 
     sub = command("evaluate", "measure a run on labelled images and write a report", on_run=True)
-    sub.add_argument("data", metavar="DATA", nargs="?", help="default: the run's own data")
+    sub.add_argument("data", metavar="DATA", nargs="?", help=_TEST_DATA)
     out(sub, "RUN/evaluation")
     count: dict[str, Any] = {"metavar": "N", "type": int, "default": 0}
-    sub.add_argument("--save", help="write maps, masks and panels of N images a kind", **count)
+    sub.add_argument(
+        "--save", help="write maps, masks and panels of N images of each kind", **count
+    )
     sub.add_argument("--debug", help="write debug panels of the N worst images", **count)
 
     sub = command("predict", "write verdicts, maps and masks for new images", on_run=True)
     sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or .csv tables")
     out(sub)
-    sub.add_argument("--threshold", metavar="X", type=float, help="a fixed pixel threshold")
+    sub.add_argument(
+        "--threshold",
+        metavar="X",
+        type=float,
+        help="mark the pixels whose map is above X, in place of the run's thresholds",
+    )
     sub.add_argument(
         "--save",
         choices=("verdicts", "flagged", "all"),
         default="all",
-        help="what gets a map, a mask and a panel: none, the anomalous, or all (the default)",
+        help="beside predictions.csv: nothing, or a map, a mask and a picture of the anomalous "
+        "images, or of all (the default)",
     )
 
     sub = command("calibrate", "set the thresholds again, without training", on_run=True)
-    sub.add_argument("data", metavar="DATA", nargs="?", help="default: the same normal images")
+    sub.add_argument(
+        "data",
+        metavar="DATA",
+        nargs="?",
+        help="normal images that it did not train on; default: the last ones",
+    )
 
     sub = command("update", "correct a run with parts that it judged wrongly", on_run=True)
     inputs: dict[str, Any] = {"metavar": "INPUT", "nargs": "+", "action": "extend"}
@@ -96,14 +135,26 @@ def parser() -> argparse.ArgumentParser:
     sub = command("check", "say what a data set holds and what is wrong with it")
     sub.add_argument("data", metavar="DATA", help=_DATA)
 
-    sub = command("preview", "picture what training will see")
+    sub = command("preview", "draw a few training images as the network will get them")
     recipe(sub)
     out(sub)
 
-    sub = command("sweep", "plot the test figures against one setting, as analysis", on_run=True)
-    sub.add_argument("setting", choices=("threshold", "postprocess", "depth", "period"))
-    sub.add_argument("data", metavar="DATA", nargs="?", help="default: the run's own data")
-    sub.add_argument("--values", metavar="X", type=float, nargs="+", help="the values to try")
+    sub = command(
+        "sweep", "plot the test figures against one setting; the run stays as it is", on_run=True
+    )
+    sub.add_argument(
+        "setting",
+        choices=("threshold", "postprocess", "depth", "period"),
+        help="of the masks; or depth and period of AnoDDPM's noise",
+    )
+    sub.add_argument("data", metavar="DATA", nargs="?", help=_TEST_DATA)
+    sub.add_argument(
+        "--values",
+        metavar="X",
+        type=float,
+        nargs="+",
+        help="the values to try; for threshold, percentiles",
+    )
     sub.add_argument(
         "--steps",
         metavar="N",
@@ -112,12 +163,19 @@ def parser() -> argparse.ArgumentParser:
     )
     out(sub, "RUN/sweeps/SETTING")
 
-    sub = command("sample", "generate images", on_run=True)
+    sub = command("sample", "generate images with a diffusion or other generative run", on_run=True)
     out(sub)
-    sub.add_argument("--count", metavar="N", type=int, default=16, help="default: 16")
-    sub.add_argument("--steps", metavar="N", type=int, help="passes; default: the whole chain")
+    sub.add_argument("--count", metavar="N", type=int, default=16, help="of images; default: 16")
+    sub.add_argument(
+        "--steps", metavar="N", type=int, help="for diffusion: network passes; default: every step"
+    )
     sub.add_argument("--seed", metavar="N", type=int, default=0, help="default: 0")
-    sub.add_argument("--temperature", metavar="T", type=float, help="scales the codes; default: 1")
+    sub.add_argument(
+        "--temperature",
+        metavar="T",
+        type=float,
+        help="for other methods: scales the random codes; default: 1",
+    )
 
     sub = command("compare", "measure several runs side by side")
     sub.add_argument("runs", metavar="RUN", nargs="+", help="run folders")
@@ -126,14 +184,22 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command("bin", "shrink noisy images with a network trained on those images alone")
     sub.add_argument("input", metavar="INPUT", help="an image, a stack or a folder of these")
-    sub.add_argument("--out", metavar="OUTPUT", required=True, help="a file, or a folder")
-    sub.add_argument("--factor", type=int, choices=(2, 4), help="default: 2, or the saved run's")
-    sub.add_argument("--workdir", metavar="RUN", help="keep the network here, or use the one here")
-    sub.add_argument("--preset", help="small (the default) or paper")
-    sub.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+    sub.add_argument("--out", metavar="OUTPUT", required=True, help="the file or folder to write")
+    sub.add_argument(
+        "--factor",
+        type=int,
+        choices=(2, 4),
+        help="to shrink each side by; default: 2, or the saved run's",
+    )
+    sub.add_argument(
+        "--workdir",
+        metavar="RUN",
+        help="keep the trained network here, or use the one that is here",
+    )
+    presets(sub)
 
     sub = command("animate", "make a GIF of an image being noised and denoised", on_run=True)
-    sub.add_argument("image", metavar="IMAGE")
+    sub.add_argument("image", metavar="IMAGE", help="one image file")
     out(sub)
 
     sub = command("import-anoddpm", "turn a checkpoint of the original AnoDDPM code into a run")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from jax_anomaly.config import dotted
+from jax_anomaly.errors import UserError
 from jax_anomaly.runtime import hosts, paths
 from jax_anomaly.runtime.encoding import printable
 
@@ -85,6 +86,8 @@ def preview(args: Namespace) -> None:
 def sweep(args: Namespace) -> None:
     from jax_anomaly.tools import sweep_diffusion, sweep_masks
 
+    if args.steps is not None and (args.setting != "period" or args.steps < 0):
+        raise UserError("--steps is for `sweep RUN period`, and must be at least 0")
     given = (args.run, args.setting, args.data, args.out, args.values, args.set)
     on_maps = args.setting in ("threshold", "postprocess")
     _say(sweep_masks.sweep(*given) if on_maps else sweep_diffusion.sweep(*given, args.steps))

@@ -122,6 +122,8 @@ def inspect(
     """The figures of each group, and every problem, from reading all of the set."""
     parts = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
     entries = [(part, sample) for part, samples in parts.items() for sample in samples]
+    listed = {sample.name for sample in dataset.val}  # a volume with a mask may be in both
+    entries += [("val", sample) for sample in dataset.bad if sample.name not in listed]
     groups: dict[str, Group] = defaultdict(Group)
     problems: list[str] = []
     first_seen: dict[bytes | None, tuple[str, str]] = {}

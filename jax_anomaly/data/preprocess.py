@@ -159,7 +159,7 @@ class InputFormat:
         """The scan's pixels in the run's channels, or in grey or colour for a run of the other."""
         pixels, names, stored = scan.pixels, sample.channel_names, scan.pixels.shape[-1]
         if len(names) > 1 and self.channel_names and names != self.channel_names:
-            if sorted(names) != sorted(self.channel_names):
+            if sorted(names) != sorted(self.channel_names) or stored != len(names):
                 raise UserError(
                     f"has the channels {', '.join(names)}: give {', '.join(self.channel_names)}"
                 )
@@ -171,7 +171,8 @@ class InputFormat:
                 return pixels
             if isinstance(sample.source, np.ndarray) and stored in (4, self.channels + 1):
                 return decode.over_black(pixels)
-        wanted = ", ".join(self.channel_names) or self.channels
+        named = ", ".join(self.channel_names)
+        wanted = f"{self.channels} from {named}" if named else self.channels
         raise UserError(f"has {stored} channel(s): give those of the training images ({wanted})")
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from jax_anomaly.data import decode, formats, grids, masks
+from jax_anomaly.data import alignment, decode, formats, masks
+from jax_anomaly.data.intensity import full_scale
 from jax_anomaly.errors import UserError
 
 GOOD = "good"
@@ -58,10 +59,16 @@ class Sample:
         ]
         scans = [decode.read(file, name) for file, name in zip(files, names, strict=True)]
         for scan, name in zip(scans[1:], names[1:], strict=True):
-            if scan.shape != scans[0].shape or grids.difference(scan, scans[0]):
+            if scan.shape != scans[0].shape or alignment.difference(scan, scans[0]):
                 raise UserError(
                     f"{name} ({describe_shape(scan.shape)}) is not on the grid of {names[0]} "
                     f"({describe_shape(scans[0].shape)}): register and resample it to that one"
+                )
+            # The channels of an image share one range, in which the narrower type would vanish.
+            if not scan.geometry and full_scale(scan.pixels) != full_scale(scans[0].pixels):
+                raise UserError(
+                    f"{name} is {scan.pixels.dtype} and {names[0]} is {scans[0].pixels.dtype}: "
+                    "save the channels of an image in one type, with similar ranges"
                 )
         gaps = [scan.missing for scan in scans if scan.missing is not None]
         return replace(
@@ -118,7 +125,7 @@ class Sample:
         """The pixels of a mask, which is refused unless it lies on the scan."""
         # With a wrong affine, a mask of the right size may have been cut along another axis.
         alike = sorted(mask.shape) == sorted(scan.shape)
-        if alike and mask.geometry and scan.geometry and (how := grids.difference(mask, scan)):
+        if alike and mask.geometry and scan.geometry and (how := alignment.difference(mask, scan)):
             raise UserError(
                 f"{name} is not aligned with {self.name}: {how}. Save it with that scan's affine "
                 "if it was drawn on its voxels, or else resample it"

@@ -49,7 +49,7 @@ class Survey(NamedTuple):
         names = samples[0].channel_names if samples else ()
         return cls(
             np.array([glance.size for glance in seen] or [(64, 64)]),
-            len(names) if len(names) > 1 else channels,
+            counts.most_common(1)[0][0] if len(names) > 1 and seen else channels,
             names if len(names) > 1 else (),
             Intensity.fit([glance.levels for glance in seen if glance.levels]),
             of_volumes,
@@ -87,7 +87,8 @@ def _glance(sample: Sample) -> _Glance | None:
     except UserError:
         return None
     pixels = thinned(scan.pixels)
-    is_grey = not sort and pixels.shape[-1] == 3 and (pixels == pixels[..., :1]).all()
+    is_rgb = not sort and len(sample.channel_names) < 2 and pixels.shape[-1] == 3
+    is_grey = is_rgb and (pixels == pixels[..., :1]).all()
     levels = None if scan.geometry else Levels.of(pixels)
     channels = 1 if is_grey else pixels.shape[-1]
     return _Glance(

@@ -18,8 +18,8 @@ _GEOMETRY = (
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
 )
 _TISSUE_LEVEL = 0.35
-_AIR = (-1100, -900)  # in Hounsfield units
-_PADDING = -1500  # scanners pad with values below this, such as -2000, -2048 or -3024
+AIR = (-1100, -900)  # in Hounsfield units
+PADDING = -1500  # scanners pad with values below this, such as -2000, -2048 or -3024
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,9 @@ def intensity_range(voxels: np.ndarray, skip_padding: bool = True) -> tuple[floa
     with a bright lesion or with the amount of background. With `skip_padding`, the value that a
     CT scanner puts outside its field of view counts as air.
     """
-    if skip_padding and (padding := voxels.min()) < _PADDING and padding < voxels.max():
+    if skip_padding and (padding := voxels.min()) < PADDING and padding < voxels.max():
         air = np.percentile(voxels[voxels > padding], 0.5)
-        if _AIR[0] < air < _AIR[1] and np.mean(voxels == padding) > 0.005:
+        if AIR[0] < air < AIR[1] and np.mean(voxels == padding) > 0.005:
             voxels = np.where(voxels == padding, air, voxels)
     low, high = np.percentile(voxels, [0.5, 99.9])
     tissue = voxels[voxels > np.clip(voxels, low, high).mean(dtype=np.float64)]

@@ -28,7 +28,8 @@ _VOLUME_SIDE, _LARGEST_SLICE = 96, 512  # voxels
 
 def provisional(stated: Flat) -> Settings:
     """The settings before any image is seen. They find mistakes, and say how to open the data."""
-    return Settings.resolve(stated, _implied(stated)[0])
+    undecided = {} if "method" in stated else {"method": "features"}  # which takes any data.size
+    return Settings.resolve(stated, _implied(stated)[0] or undecided)
 
 
 def decide(stated: Flat, dataset: layouts.Dataset, survey: Survey) -> tuple[Settings, InputFormat]:
@@ -110,7 +111,8 @@ def _implied(stated: Flat) -> tuple[Flat, str]:
         return {}, ""
     if stepwise := [key for key in stated if key == "preset" or key in LoopSpec.declared()]:
         return {"method": "anoddpm"}, f"{stepwise[0]} is set"
-    errors = {}
+    # A size that only one network can take says nothing about which of them suits the images.
+    stated, errors = {key: value for key, value in stated.items() if key != "data.size"}, {}
     for name in ("anoddpm", "features"):
         try:
             Settings.resolve(stated, {"method": name})
@@ -121,9 +123,8 @@ def _implied(stated: Flat) -> tuple[Flat, str]:
         own = stated.keys() - dotted.flatten(Settings.resolve({"method": "anoddpm"}).config).keys()
         raise errors["features" if own & known.keys() else "anoddpm"]
     if errors:
-        return {
-            "method": "features" if "anoddpm" in errors else "anoddpm"
-        }, "only it takes these settings"
+        name = "features" if "anoddpm" in errors else "anoddpm"
+        return {"method": name}, "only it takes these settings"
     return {}, ""
 
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 from jax_anomaly import UserError
 from jax_anomaly.data import layouts
+from jax_anomaly.data.survey import Survey
 
 SPOT = np.zeros((16, 16), np.uint8)
 SPOT[4:8, 5:10] = 255
@@ -86,6 +87,7 @@ def test_a_volume_trains_with_its_mask(table):
         ("image,kind\na.png,good,b", "line 2 has more cells"),
         ("image,kind\n,good", "line 2 has no image"),
         ("image,kind\na.png,good\nb.png,", "line 3 has no kind"),
+        ("image,kind,split\na.png,,train\nb.png,0,test", "line 3 has the kind '0': write good"),
         ("image\na.png\n./a.png", "lines 2 and 3"),
         ("image\na.png\nz.png", r"line 3: .*z\.png does not exist"),
         ("image,split\na.png,dev", "split 'dev'"),
@@ -115,6 +117,17 @@ def test_channels_are_stacked_in_the_order_of_their_columns(table, tmp_path):
     assert sample.channel_names == ("z", "a")
 
 
+def test_a_channel_may_be_in_colour_but_not_of_another_type(table, tmp_path):
+    grey = np.asarray(Image.open(tmp_path / "b.png"))
+    Image.fromarray(colour := np.dstack([grey, grey.T, grey[::-1]])).save(tmp_path / "b.png")
+    (sample,) = layouts.table_samples(table("image_ir,image_rgb\na.png,b.png"))
+    prepared = Survey.of([sample]).input_format((16, 16)).prepare(sample.read(), sample)
+    np.testing.assert_allclose(prepared[0, ..., 1:], colour / 127.5 - 1, atol=1e-6)
+    Image.fromarray(grey * np.uint16(257)).save(tmp_path / "b.png")
+    with pytest.raises(UserError, match=r"b\.png is uint16 and .*a\.png is uint8"):
+        sample.read()
+
+
 def test_channels_must_share_a_grid_but_not_an_orientation(table, tmp_path):
     (sample,) = layouts.table_samples(table("image_1,image_2\na.nii,b.nii"))
     first = nib.load(tmp_path / "a.nii")
@@ -139,6 +152,17 @@ def test_every_row_can_be_scored_whatever_its_labels(table, tmp_path):
     assert [sample.name for sample in samples] == [f"{folder}/a.png", f"{folder}/missing.png"]
 
 
+def test_a_misnamed_region_is_not_passed_over_in_scoring(table):
+    with pytest.raises(UserError, match="column roi but none named region"):
+        layouts.table_samples(table("image,ROI\na.png,spot.png"))
+
+
+def test_check_reads_the_known_bad_parts(table, tmp_path, cli):
+    (tmp_path / "c.png").write_bytes(b"damaged")
+    path = table("image,split,kind\na.png,train,good\nb.png,train,good\nc.png,val,crack")
+    assert "c.png is not a readable image" in cli("check", path)[1]
+
+
 def test_the_patients_of_lgg(shared):
     dataset = layouts.open_dataset(shared / "volumes/lgg/all_contrasts.csv")
     assert [len(part) for part in (dataset.train, dataset.val, dataset.test)] == [18, 4, 11]
@@ -146,6 +170,12 @@ def test_the_patients_of_lgg(shared):
     scan = dataset.train[0].read()
     assert scan.pixels.shape[-1] == 3
     assert dataset.train[0].read_mask(scan).any()
+
+
+@pytest.mark.parametrize("kind", ["Beë Tögü-Façnügü", "廓博换怠廓", "spot 🔧 ✅"])
+def test_utf_8_is_never_taken_for_a_code_page(kind, table):
+    test = parts(table(f"image,kind\nsub/größe.png,{kind}\n"))[2]
+    assert test == [("sub/größe.png", kind)]
 
 
 @pytest.mark.parametrize("kind", ["arañazo", "pièce cassée", "blåst", "corrosão"])

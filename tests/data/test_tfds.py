@@ -62,6 +62,17 @@ def test_training_from_records_equals_training_from_the_folder(
     assert (ours["per_kind"], ours["synthetic"]) == (theirs["per_kind"], True)
 
 
+def test_a_table_keeps_files_that_folders_pass_over(tmp_path, cli):
+    image, mask = np.arange(80, dtype=np.uint8).reshape(8, 10), np.eye(8, 10, dtype=bool)
+    np.save(tmp_path / "a.npy", image)
+    Image.fromarray(mask).save(tmp_path / "mask.gif")
+    (tmp_path / "data.csv").write_text("image,mask\na.npy,mask.gif")
+    assert cli("prepare", tmp_path / "data.csv", "--out", tmp_path / "records")[0] == 0
+    (sample,) = layouts.open_dataset(tmp_path / "records").test
+    np.testing.assert_array_equal(sample.read().pixels[0, ..., 0], image)
+    np.testing.assert_array_equal(sample.read_mask(sample.read())[0], mask)
+
+
 def test_volumes_survive(tmp_path, cli):
     voxels = np.random.default_rng(0).random((5, 6, 7), np.float32)
     (tmp_path / "scans").mkdir()

@@ -66,6 +66,18 @@ def test_other_settings_leave_the_choice_open_or_mean_features():
         decided(photographs(28, 28), model__bank=1)
 
 
+def test_a_size_does_not_choose_the_method():
+    plan.provisional({"data.size": 100})
+    assert decided(photographs(200, 200), data__size=100)[0] == "features"
+    with pytest.raises(ja.UserError, match="must divide by 16: use 112"):
+        decided(discs(range(20, 60, 2)), data__size=100)
+
+
+def test_cosine_sizes_its_input_for_dinov2_whatever_the_cnn():
+    stated = {"model__compare": "cosine", "model__cnn": "timm/resnet18.a1_in1k"}
+    assert decided(photographs(300, 300), **stated)[1].size == (280, 280)
+
+
 @pytest.mark.parametrize("name", methods.REGISTRY)
 @pytest.mark.parametrize("shape", [(600, 200), (300, 450)])
 def test_every_method_keeps_the_aspect_ratio(name, shape):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import os
 import re
 from typing import NamedTuple
@@ -92,7 +93,9 @@ def _decoded(path: epath.Path) -> tuple[str, str]:
         raise UserError(f"{path} cannot be read ({reason(error)}): check the path") from error
     if path.suffix.lower() in _WORKBOOKS or content.startswith(_WORKBOOK_SIGNATURES):
         raise UserError(f"{path} is a spreadsheet's workbook: save its sheet as CSV, and give that")
-    decoded = charset_normalizer.from_bytes(content, threshold=1.0, cp_isolation=_ENCODINGS).best()
+    readings = charset_normalizer.from_bytes(content, threshold=math.inf, cp_isolation=_ENCODINGS)
+    # The library ranks by how natural the text looks, but nothing else is valid UTF-8 by chance.
+    decoded = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
     if decoded is None:
         raise UserError(f"{path} is not text in a known encoding: save it as CSV in UTF-8")
     return str(decoded), decoded.encoding

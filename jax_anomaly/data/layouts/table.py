@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from etils import epath
@@ -20,6 +21,7 @@ from jax_anomaly.runtime.prefetch import ahead
 ANOMALOUS = "anomalous"  # the kind of a row that has only its mask to say so
 
 _MISSING = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null")
+_NEGATIVE = ("0", "0.0", "false", "no")  # as a kind, this may mean "no defect" or "not good"
 # Passing over such a column would train on defects, or let a patient straddle a split.
 _OTHER_NAMES = {
     "kind": ("label", "class", "type", "defect", "anomaly", "anomalous", "abnormal", "status"),
@@ -47,13 +49,14 @@ def table_samples(path: paths.PathLike) -> list[Sample]:
     """
     table = paths.absolute(path)
     sheet = spreadsheet.read(table)
+    _refuse_misnamed_columns(table, sheet.columns, ["region"])
     return [replace(s, name=s.files[0], mask=None) for s in _samples(table, sheet)]
 
 
 def read(table: epath.Path, mask_rule: str) -> Dataset:
     """The data set that a table lists. Refuses one that would train on a defect."""
     sheet = spreadsheet.read(table)
-    _refuse_misnamed_columns(table, sheet.columns)
+    _refuse_misnamed_columns(table, sheet.columns, _OTHER_NAMES)
     samples = with_mask_rule(_samples(table, sheet), mask_rule)
     names_good = any(names.is_good(row.cells.get("kind", "")) for row in sheet.rows)
     entries = [
@@ -139,9 +142,10 @@ def _path(table: epath.Path, cell: str) -> str | None:
     return next((file for file in files if discovery.exists(epath.Path(file))), files[0])
 
 
-def _refuse_misnamed_columns(table: epath.Path, columns: list[str]) -> None:
+def _refuse_misnamed_columns(table: epath.Path, columns: list[str], used: Iterable[str]) -> None:
+    """Refuse a column that seems to stand for a missing one of those that are `used`."""
     unknown = [c for c in columns if c not in spreadsheet.COLUMNS and not spreadsheet.is_channel(c)]
-    for wanted in (wanted for wanted in _OTHER_NAMES if wanted not in columns):
+    for wanted in (wanted for wanted in used if wanted not in columns):
         for column in unknown:
             words = [word for word in names.words(column) if word not in ("is", "has")]
             plain = re.sub(r"(?<!s|u)s$|_(path|file|filename|name|id)$", "", "_".join(words))
@@ -166,7 +170,7 @@ def _entry(where: str, cells: dict[str, str], sample: Sample, names_good: bool) 
         raise UserError(f"{where} has the split {cells['split']!r}: write train, val or test")
     written = cells.get("kind", "")
     kind = GOOD if names.is_good(written) or written.casefold() == "none" else _given(written)
-    if kind and names.may_be_good(kind):
+    if kind and (names.may_be_good(kind) or (kind.casefold() in _NEGATIVE and not names_good)):
         raise UserError(f"{where} has the kind {kind!r}: write good, or a defect's name")
     if not kind and names_good and not sample.mask and split not in ("train", "val"):
         raise UserError(f"{where} has no kind: write good, or a defect's name")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_anomaly.data.volumes import AIR, PADDING
 from jax_anomaly.errors import UserError
 
 _SAMPLED = 200_000  # voxels
@@ -15,10 +16,8 @@ _DARKEST, _MEDIAN = -0.9, -0.2  # where a body's 2nd and 50th percentiles land, 
 _SKIN = 0.25  # of the way from air to typical tissue
 _GAP = 4.0  # millimetres: notches of up to twice this belong to the body
 _DEEP = 14.0  # millimetres below the surface, which is past a scalp and a skull
-_AIR = (-1100, -900)  # in Hounsfield units
-_PADDING = -1500  # scanners pad with values below this, such as -2000, -2048 or -3024
 _LOWEST_PADDING = -4100
-_BANDS = (_AIR, (-800, -300), (-500, np.inf))  # air, what lies between, and tissue
+_BANDS = (AIR, (-800, -300), (-500, np.inf))  # air, what lies between, and tissue
 # Hounsfield units and their places in [-1, 1]. Soft tissue gets most of the range.
 _WINDOW = ((-1000, -200, -20, 100, 300, 1500), (-1, -0.75, -0.55, 0.45, 0.75, 1))
 
@@ -44,7 +43,7 @@ class Levels(NamedTuple):
         known = sampled[flags]
         if not known.size or known.min() == known.max():
             raise UserError("is blank or a mask: its voxels have no range of values")
-        unpadded = known[known > _PADDING]
+        unpadded = known[known > PADDING]
         if unpadded.size > known.size / 2 and _is_ct(unpadded, fill):
             return cls(_WINDOW[0][0], -500, fill, True)
         air, top = np.percentile(known, [0.5, 99])
@@ -168,7 +167,7 @@ def _voxels(millimetres: float, side: float, count: int) -> int:
 def _is_ct(values: np.ndarray, fill: float | None) -> bool:
     """Whether there is air, or padding in its place, around tissue about as dense as water."""
     air, thin, dense = (values[(values > low) & (values < high)] for low, high in _BANDS)
-    has_air = _AIR[0] < np.percentile(values, 0.5) < _AIR[1] and air.size > thin.size / 2
-    if not dense.size or not (has_air or _LOWEST_PADDING < (fill or 0) < _AIR[1]):
+    has_air = AIR[0] < np.percentile(values, 0.5) < AIR[1] and air.size > thin.size / 2
+    if not dense.size or not (has_air or _LOWEST_PADDING < (fill or 0) < AIR[1]):
         return False
     return bool(abs(np.median(dense)) < 200 and dense.std() > 3)  # a z-score's deviation is 1

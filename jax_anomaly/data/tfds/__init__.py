@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_anomaly.data import decode, discovery, formats, masks
+from jax_anomaly.data import decode, formats, masks
 from jax_anomaly.data.samples import GOOD, Sample, open_files
 from jax_anomaly.data.tfds import listing
 from jax_anomaly.errors import UserError, reason
@@ -31,6 +31,7 @@ _SPLITS = {
 _FILES = ("image", "mask", "region")  # the features that hold a file's bytes
 _DESCRIPTION = "Images for anomaly detection, written by jax-anomaly."
 _SEVERAL = ".zip"  # the format of several channels or masks in one feature
+_ANY_PICTURE = ".png"  # Pillow goes by a picture's content, whatever its name says
 
 
 def read(location: str) -> tuple[dict[str, list[Sample]], str]:
@@ -199,7 +200,7 @@ def _samples(tfds: Any, builder: Any, split: str) -> tuple[list[Sample], str]:
         name, label = row.get("name", f"{split}[{index}]"), row.get("label")
         return Sample(
             name,
-            file("image") or partial(stored, index, image, ".png"),
+            file("image") or partial(stored, index, image, _ANY_PICTURE),
             row.get("kind", GOOD),
             file("mask"),
             label=label if isinstance(label, int) and label >= 0 else None,
@@ -237,7 +238,10 @@ def _encoded(source: Any) -> tuple[str, bytes]:
     if isinstance(file, np.ndarray):
         np.save(stream, file)
         return ".npy", stream.getvalue()
-    return discovery.suffix(file.name), file.read_bytes()
+    known = (
+        end for end in formats.format_of(file.name).suffixes if file.name.lower().endswith(end)
+    )
+    return next(known, _ANY_PICTURE), file.read_bytes()
 
 
 def _decoded(suffix: str, content: bytes) -> Any:

@@ -67,7 +67,7 @@ def check(config: ConfigDict) -> None:
         raise UserError("model.compare=cosine is for DINOv2 alone: set model.compare=residual")
     if not (model.weights or model.extractor or cnn):
         raise UserError("features has no network: set model.weights, model.cnn or model.extractor")
-    if model.compare == "cosine" or not (cnn or model.extractor):
+    if not (cnn or model.extractor):
         rules.require_size(config.data.size, dinov2.PATCH)
 
 

@@ -33,10 +33,11 @@ _PATCH_BESIDE_A_CNN = 22.4  # pixels of the input: the CNN sees the detail, at a
 def cnn_of(config: ConfigDict) -> str | None:
     """Where the CNN's weights are. `auto` downloads none beside a network of the user's own."""
     model = config.model
+    if model.compare == "cosine":  # which compares DINOv2's features alone
+        return None
     if model.cnn != "auto":
         return model.cnn
-    usual = model.weights in (VIT, None) and not model.extractor
-    return CNN if usual and model.compare == "residual" else None
+    return CNN if model.weights in (VIT, None) and not model.extractor else None
 
 
 def load(config: ConfigDict, size: tuple[int, ...]) -> Weights:

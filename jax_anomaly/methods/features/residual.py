@@ -27,14 +27,14 @@ Features = dict[str, Any]  # of one image or of many, by the names of `backbones
 _BANKED = ("vit", "own", "cnn")  # the first that a run has is its main network
 _HEAD_SHARE = {"vit": 0.5, "own": 0.5, "cnn": 0.7}  # of the map. A CNN's distances are blurred.
 _FEWEST_TILES = 160  # with varied copies, a small training set is made up to this
-JITTER = 0.03
+JITTER = 0.03  # of those copies: see `augment.jittered`
 _SYNTHETIC = 80  # images for the head
 _FIRST_BANK = 4096  # rows, for a first look at the training set
-_GLARING = (
-    5.0  # deviations. A rare but normal patch is worth more to a bank than a mild defect harms
-)
-_HIGHEST = 16  # cells
-_EDGE_WEIGHT = 0.7
+# Deviations from which a file is left out of the banks. It is high, since a rare but normal patch
+# is worth more to a bank than a mild defect harms.
+_GLARING = 5.0
+_HIGHEST = 16  # cells, whose mean is an image's score
+_EDGE_WEIGHT = 0.7  # of the outermost cells in the score
 _WHOLE_WEIGHT = 0.1  # of one deviation of the image as a whole, beside normal peaks of about 1
 
 
@@ -45,9 +45,8 @@ def score(config: ConfigDict, weights: Weights, images: Images, excluded: Array 
     cells = scaled["close"].shape
 
     def mean(shape: tuple[int, ...], names: Iterable[str]) -> Array:
-        return jnp.stack([jax.image.resize(scaled[name], shape, "linear") for name in names]).mean(
-            0
-        )
+        resized = [jax.image.resize(scaled[name], shape, "linear") for name in names]
+        return jnp.stack(resized).mean(0)
 
     main = main_of(features)
     distance = mean(scaled["inside"].shape, (f"{main} plain", f"{main} relative"))
@@ -89,8 +88,9 @@ def fit(key: Array, config: ConfigDict, tiles: TrainingSet) -> Weights:
     left_out[np.unique(files)] = outlying(by_file[np.unique(files)], _GLARING)
     kept = np.flatnonzero(~left_out[files])
     images, files, features = jax.tree.map(lambda x: x[kept], (images, files, features))
-    own = tiles.groups[files][:, None] == tiles.groups[None]
+    own = tiles.groups[files][:, None] == tiles.groups[None]  # the files of each tile's group
     turned = each(embed_fn, augment.turned(images[:8], np.arange(1, 9) | 1), "turning")
+    # Parts lie at any angle if turned ones score as normal. Then their copies are turned too.
     loose = np.median(_peaks(first, turned, own[:8])) < np.quantile(peaks[kept], 0.9)
 
     again = np.resize(
@@ -176,6 +176,7 @@ def _head_inputs(
 
 
 def main_of(features: Features) -> str:
+    """The name of the network whose distances go into the map."""
     return next(name for name in _BANKED if name in features)
 
 
@@ -196,6 +197,8 @@ def _fit_head(
     images: np.ndarray,
     own: np.ndarray,
 ) -> Weights:
+    """The head, from synthetic defects on `images`, each measured without its `own` files."""
+
     @jax.jit
     def describe(
         banks: Weights, features: Features, mask: Array, excluded: Array
