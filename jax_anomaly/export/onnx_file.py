@@ -20,7 +20,7 @@ _LARGEST = 2**31 - 2**24  # bytes of weights, which leave room for the graph in 
 def build(model: Model, size: tuple[int, int] | None, int8: bool) -> tuple[bytes, str]:
     """The file's content for frames of `size`, and a description of its input and outputs."""
     form, thresholds = model.detector.input_format, model.thresholds
-    if thresholds.unit == "volume":
+    if form.grid or thresholds.unit == "volume":
         raise UserError(
             "this run scores volumes, each by its own geometry and intensity range, which an ONNX "
             "file of single frames cannot hold: use `predict`"
@@ -74,7 +74,7 @@ def build(model: Model, size: tuple[int, int] | None, int8: bool) -> tuple[bytes
 
 
 def _refusal(model: Model, error: Untranslatable) -> UserError:
-    if sampler := model.config.score.get("sampler"):
+    if (sampler := model.config.score.get("sampler")) in ("chain", "strided"):
         return UserError(
             f"score.sampler={sampler} cannot be exported to ONNX with these settings, as it needs "
             f"{error}: use fewer steps, as with --set score.sampler=single, or a .bin file for JAX"

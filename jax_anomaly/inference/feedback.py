@@ -12,10 +12,11 @@ from jax_anomaly.data.samples import Sample
 from jax_anomaly.detection.calibration import enough_for
 from jax_anomaly.detection.detector import Detector, Statistics, score
 from jax_anomaly.detection.known_parts import KnownScores
+from jax_anomaly.detection.thresholds import unit_of
 from jax_anomaly.errors import UserError
 from jax_anomaly.run import records, updates
 from jax_anomaly.run.folder import Run
-from jax_anomaly.run.records import Checkpoint, Update
+from jax_anomaly.run.records import Checkpoint, Example, Update
 from jax_anomaly.runtime import hosts, keys, progress
 
 _SHOWN_RATES = (0.0, 0.05, 0.1, 0.2, 0.5)
@@ -49,13 +50,17 @@ def key_of(checkpoint: Checkpoint, given: list[Update]) -> str:
 def with_examples(
     known: KnownScores, run: Run, detector: Detector, given: list[Update]
 ) -> KnownScores:
-    """`known` with the scores of the examples. Good ones that were learnt are no evidence."""
+    """`known` with the scores of the examples that its thresholds can judge.
+
+    Good examples that the weights have learnt score too low to count, and are left out.
+    """
+
+    def scores_of(examples: list[Example]) -> tuple[float, ...]:
+        samples = [updates.sample(run, one) for one in examples]
+        return scores(detector, [one for one in samples if unit_of(one) == known.usual.unit])
+
     good = [] if detector.settings.method.extend else updates.examples(given, good=True)
-    good_scores, bad_scores = (
-        scores(detector, [updates.sample(run, one) for one in part])
-        for part in (good, updates.examples(given, good=False))
-    )
-    return replace(known, good=good_scores, bad=bad_scores)
+    return replace(known, good=scores_of(good), bad=scores_of(updates.examples(given, good=False)))
 
 
 def validation_bad(detector: Detector, locations: Iterable[str | None]) -> list[Sample]:

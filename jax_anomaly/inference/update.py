@@ -1,11 +1,15 @@
 """`update`: correct a run with parts that it judged wrongly."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
+from etils import epath
+
 from jax_anomaly.config import dotted
 from jax_anomaly.config.dotted import Overrides
-from jax_anomaly.data import preprocess
+from jax_anomaly.data import discovery, layouts, preprocess
+from jax_anomaly.data.layouts import names
 from jax_anomaly.data.samples import GOOD, Sample
 from jax_anomaly.errors import UserError
 from jax_anomaly.inference import colours, feedback
@@ -17,6 +21,7 @@ from jax_anomaly.run.records import Example, Update
 from jax_anomaly.runtime import paths, progress
 from jax_anomaly.runtime.encoding import printable
 from jax_anomaly.runtime.outputs import exclusive
+from jax_anomaly.settings import Settings
 
 
 def update(
@@ -60,6 +65,7 @@ def _add(run: Run, good: Any, bad: Any, changes: dotted.Flat, channel_order: str
     replaced = {k: old[k] for k, v in before.trained.settings.adjustable().items() if v != old[k]}
     if not (given or replaced):
         raise UserError("there is nothing to add: give images, or a setting that the run lacks")
+    updates.refuse_leftovers(run, count, [sample for sample, _ in given.values()])
     updates.clear_after(run, count)
     try:
         examples = tuple(
@@ -68,8 +74,8 @@ def _add(run: Run, good: Any, bad: Any, changes: dotted.Flat, channel_order: str
         )
         after = replace(before, updates=[*before.updates, Update(examples, replaced)])
         record = after.revised(before)
-        learnt = [one for one in examples if one.good]
-        scores = feedback.scores(after.detector, [updates.sample(run, one) for one in learnt])
+        kept_good = [updates.sample(run, one) for one in examples if one.good]
+        scores = feedback.scores(after.detector, kept_good)
     except BaseException:
         updates.clear_after(run, count)
         raise
@@ -98,10 +104,14 @@ def _read(state: State, inputs: Any, good: bool, channel_order: str) -> list[tup
     """Each sample with its digest. Reading them all first finds a bad file before any change."""
     form = state.trained.input_format
     found = [] if inputs is None else samples_in(inputs, form.channels)
-    for sample in found:
-        if good and sample.kind != GOOD:
-            raise UserError(f"{sample.name} is listed as {sample.kind}: give it to --bad")
-        if state.stored:
+    for given in inputs if isinstance(inputs, list | tuple) else [inputs]:
+        if not isinstance(given, str | os.PathLike):
+            continue
+        if name := _labelled_otherwise(state.trained.settings, paths.absolute(given), good):
+            said, meant = ("defective", "good") if good else ("good", "bad")
+            raise UserError(f"{given} has {name} as {said}: give --{meant} only the {meant} parts")
+    if state.stored:
+        for sample in found:
             state.stored.thresholds.require_unit(sample)
     found = colours.in_rgb(found, channel_order, form)
     digests = list(preprocess.quantised(form, found, lambda x, *_: preprocess.digest(x)))
@@ -115,6 +125,21 @@ def _read(state: State, inputs: Any, good: bool, channel_order: str) -> list[tup
                 )
             )
     return list(zip(digests, found, strict=True))
+
+
+def _labelled_otherwise(settings: Settings, path: epath.Path, good: bool) -> str | None:
+    """The name of an image that a table's kinds or masks, or its folder, call the opposite."""
+    if path.is_dir() and not good:  # such a folder need not be laid out as a data set
+        files = discovery.find_images(path)
+        return next((name for name in files if any(map(names.is_good, name.split("/")[:-1]))), None)
+    if not (path.is_dir() or layouts.is_table(path)):
+        return None
+    dataset = settings.open_dataset(path)
+    listed = [*dataset.train, *dataset.val, *dataset.test, *dataset.bad]
+    defects = {one.name for one in listed if one.kind != GOOD or one.marks_anything()}
+    # A table that names no defect at all may be a plain list of bad parts.
+    others = {one.name for one in listed} - defects if defects else set()
+    return min(defects if good else others, default=None)
 
 
 def _explain(model: Model, examples: tuple[Example, ...], scores: tuple[float, ...]) -> None:

@@ -92,11 +92,22 @@ def retract(run: Run, number: int) -> None:
 
 def clear_after(run: Run, count: int) -> None:
     """Remove what undone or interrupted updates have left beyond the first `count`."""
-    for folder in discovery.subfolders(run.path / FOLDER):
-        if folder.name.isdecimal() and int(folder.name) > count:
-            retract(run, int(folder.name))
-            if folder.exists():
-                folder.rmtree()
+    for folder in _leftovers(run, count):
+        retract(run, int(folder.name))
+        if folder.exists():
+            folder.rmtree()
+
+
+def refuse_leftovers(run: Run, count: int, given: Sequence[Sample]) -> None:
+    """Raise if `clear_after` would remove a file of these samples. It may be the only copy."""
+    for folder in _leftovers(run, count):
+        # An array from an .npy file has that file in its name, and none in `files`.
+        for name in (name for one in given for name in (one.name, *one.files)):
+            if paths.absolute(name).is_relative_to(paths.absolute(folder)):
+                raise UserError(
+                    f"{name} was taken back, and the next update empties {folder}: copy what you "
+                    "need out of it, and give the copies"
+                )
 
 
 def load_learnt(run: Run, key: str, before: Arrays) -> Arrays | None:
@@ -131,6 +142,11 @@ def prune_learnt(run: Run, keys: Collection[str]) -> None:
     for file in (run.path / FOLDER).iterdir() if (run.path / FOLDER).exists() else ():
         if file.name.startswith(_LEARNT) and file not in kept:
             file.unlink(missing_ok=True)
+
+
+def _leftovers(run: Run, count: int) -> list[epath.Path]:
+    folders = discovery.subfolders(run.path / FOLDER)
+    return [one for one in folders if one.name.isdecimal() and int(one.name) > count]
 
 
 def _as_file(source: Any, name: str) -> tuple[str, bytes]:

@@ -107,6 +107,32 @@ def test_a_failed_or_killed_update_leaves_the_run_whole(run, washers, tmp_path, 
     assert len(list(run.glob("updates/*/bad/*"))) == 1
 
 
+def test_labels_that_say_the_opposite_are_refused(run, washers, tmp_path, cli):
+    good, bad = washers / "test/good/000.png", washers / "test/chip/000.png"
+    (mask,) = washers.glob("ground_truth/chip/000*")
+    (tmp_path / "kinds.csv").write_text(f"image,kind\n{good},good\n{bad},chip\n")
+    (tmp_path / "masks.csv").write_text(f"image,mask\n{good},\n{bad},{mask}\n")
+    before = contents(run)
+    for inputs in (tmp_path / "kinds.csv", tmp_path / "masks.csv", washers):
+        assert "chip/000.png as defective" in cli("update", run, "--good", inputs)[2]
+        assert "good/000.png as good" in cli("update", run, "--bad", inputs)[2]
+    assert cli("update", run, "--good", washers / "test")[0] == 2
+    assert contents(run) == before
+    (tmp_path / "plain.csv").write_text(f"image\n{bad}\n")
+    known = ja.update(run, good=washers / "test/good", bad=tmp_path / "plain.csv").known
+    assert (len(known.good), len(known.bad)) == (len(list(good.parent.iterdir())), 1)
+
+
+def test_an_update_does_not_delete_the_undone_files_that_it_is_given(run, washers, cli):
+    path = washers / "test/chip/000.png"
+    ja.update(run, good=[path, 255 - np.asarray(Image.open(path))])
+    ja.update(run, undo=True)
+    before, (image, array) = contents(run), sorted(run.glob("updates/1/good/*"))
+    for inputs in (image, array, image.parent):
+        assert "give the copies" in cli("update", run, "--bad", inputs)[2]
+    assert contents(run) == before
+
+
 def test_a_handful_of_images_does_not_replace_a_calibration(run, data, cli):
     for path in sorted((data / "test/good").iterdir())[3:]:
         path.unlink()

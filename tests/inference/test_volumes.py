@@ -120,9 +120,10 @@ def test_check_gives_voxel_sizes_and_names_a_scan_of_another_sort(scans, tmp_pat
     assert "small.nii.gz shows something" in output
 
 
+@pytest.mark.parametrize("flags", [[], ["--set", "threshold.value=0.5"]])
 @pytest.mark.parametrize("name", ["scorer.bin", "scorer.onnx"])
-def test_a_run_on_volumes_is_not_exported(scans, tmp_path, cli, name):
-    status, _, error = cli("export", scans / "run", "--out", tmp_path / name)
+def test_a_run_on_volumes_is_not_exported(scans, tmp_path, cli, name, flags):
+    status, _, error = cli("export", scans / "run", "--out", tmp_path / name, *flags)
     assert (status, "use `predict`" in error) == (2, True)
 
 
@@ -132,6 +133,23 @@ def test_a_verdict_is_never_borrowed_from_the_other_kind(scans, trained, washers
     with pytest.raises(ja.UserError, match="calibrated on volumes"):
         ja.load(scans / "run").predict(washers / "test/good")
     assert ja.load(trained, {"threshold.value": 1}).predict(scans / "test/good")[0].mask.ndim == 3
+
+
+def test_a_run_on_volumes_is_updated_and_undone(scans, washers, tmp_path):
+    run = shutil.copytree(scans / "run", tmp_path / "run")
+    before, sick = ja.load(run), scans / "test/lesion/b.nii.gz"
+    healthy = nib.Nifti1Image(head(22), AFFINE)
+    known = ja.update(run, good=healthy, bad=sick, overrides={"threshold.escape_rate": 0.5}).known
+    assert [*known.good, *known.bad] == pytest.approx(before.predict([healthy, sick]).score)
+    assert ja.load(run).predict([healthy, sick]).anomalous.tolist() == [False, True]
+    with pytest.raises(ja.UserError, match="calibrated on volumes"):
+        ja.update(run, bad=washers / "test/chip")
+    assert ja.update(run, undo=True).thresholds == before.thresholds
+
+
+def test_examples_of_the_other_kind_do_not_count(run, scans, washers):
+    ja.update(run, bad=washers / "test/chip/000.png")
+    assert not ja.calibrate(run, scans).known.bad
 
 
 def test_real_volumes(trained, shared, tmp_path, cli):
