@@ -97,7 +97,8 @@ class Model:
         found = Predictions()
         for scored in self.score(samples):
             found.append(self._prediction(scored, deferred=len(samples) <= _FEW))
-            self._swap_warning.look_at(scored.sample, found[-1].anomalous, channel_order)
+            if found[-1].anomalous:
+                self._swap_warning.look_at(scored.sample, channel_order, self.is_anomalous)
         return found
 
     def samples(self, images: Any) -> list[Sample]:

@@ -182,6 +182,7 @@ def test_bgr_frames_are_taken_when_told_and_pointed_out_once_when_not(
         0 * red[0],
         red[0][..., [1, 0, 2]],
         red[0][..., [2, 0, 1]],
+        red[0][..., ::-1] // 2,  # dark blue, with the very hue of a swapped frame
     ]
     assert model.predict(others).anomalous.all()
     assert "swapped" not in capsys.readouterr().err
