@@ -139,7 +139,8 @@ def parts(config: ConfigDict) -> Diffusion:
 def init(key: Array, config: ConfigDict, images: Images) -> State:
     x = images[:1]
     x = outlining.inputs(x, config.data.slices) if config.lesions.share else x
-    noise, variables = initial.init_with_output(_network(config), key, x, jnp.zeros(1, jnp.int32))
+    t = jnp.zeros(len(x), jnp.int32)
+    noise, variables = initial.init_with_output(_network(config), key, x, t)
     if list(variables) != ["params"] or jnp.shape(noise) != x.shape:
         raise UserError(
             f"model.denoiser must keep only params and return its input's shape, {x.shape}"

@@ -1,10 +1,15 @@
 import re
 from pathlib import Path
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_anomaly as ja
+from jax_anomaly.methods import anoddpm
+from jax_anomaly.settings import Settings
 
 PAGE = Path(__file__).parents[2] / "docs/anoddpm.md"
 SHORT = {"data.size": 18, "train.steps": 60, "train.warmup_steps": 5, "score.bilateral": 0}
@@ -34,3 +39,16 @@ def test_the_documented_denoiser_trains_scores_and_opens_again(washers, tmp_path
 def test_a_wrong_denoiser_gets_a_message(washers, tmp_path, name, message):
     with pytest.raises(ja.UserError, match=message):
         ja.train(washers, tmp_path, overrides=SHORT | {"model.denoiser": name})
+
+
+class WantsAStepForEachImage(nn.Module):
+    @nn.compact
+    def __call__(self, x, t):
+        return nn.Dense(x.shape[-1])(x) * t.reshape(len(x), 1, 1, 1)
+
+
+def test_a_denoiser_gets_a_step_for_each_contrast():
+    name, key = f"{__name__}:WantsAStepForEachImage", jax.random.key(0)
+    config = Settings.resolve({"model.denoiser": name, "lesions.share": 0.5}).config
+    state = jax.eval_shape(lambda: anoddpm.init(key, config, jnp.zeros((2, 8, 8, 3))))
+    assert state.weights["Dense_0"]["kernel"].shape == (2, 2)
