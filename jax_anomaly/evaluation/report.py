@@ -48,6 +48,7 @@ def page(
         lesion_figures=printout.LESION_FIGURES,
         short=short,
         thresholds=thresholds,
+        is_an_aim=model.detector.settings.thresholds.robust,  # which gives up the guarantee
         limits=thresholds.colour_range(),
         ramp=html.uri("png", png_bytes(panels.RAMP[None])),
         plots=drawn,

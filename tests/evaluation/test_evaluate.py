@@ -141,3 +141,9 @@ def test_the_report_leads_with_errors_and_its_slider_counts_them(run, data, tmp_
     passed = [row["path"] for row in rows if row["anomalous"] == "0"]
     assert r"test/good/<!--<script><b>\xff.png" in passed
     assert all(path in states[1][1] for path in passed)
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_the_report_promises_a_false_alarm_rate_only_where_it_holds(trained, tmp_path, robust):
+    ja.evaluate(trained, out=tmp_path, overrides={"threshold.robust": robust})
+    assert ("rate of at most" in (tmp_path / "report.html").read_text()) != robust
