@@ -65,8 +65,8 @@ class KnownScores:
 def _for_escapes(good: np.ndarray, bad: np.ndarray, rate: float, usual: float) -> float:
     """A threshold under which a new bad part stays with a probability of at most `rate`.
 
-    Of all that treat the known parts alike it is the middle one. Too few bad parts for that rate
-    are all caught, but do not raise the `usual` threshold.
+    It lies halfway between the weakest bad part that must be caught and the next lower score. If
+    the bad parts are too few for that rate, all are caught, and it never exceeds `usual`.
     """
     negated, supported = conformal_threshold(-bad, rate)
     weakest, every = -negated, np.append(good, bad)

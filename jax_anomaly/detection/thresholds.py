@@ -23,8 +23,8 @@ class Thresholds:
         typical: the median of normal maps, where colour scales start.
         false_alarm_rate: the rate that the `calibrated_on` normal scans support.
         unit: `image` or `volume`: what those scans were.
-        peak: the value that only that share of normal maps exceed anywhere. Weaker regions may
-            be dropped from a mask.
+        peak: the value that one normal map in twenty exceeds anywhere. Weaker regions may be
+            dropped from a mask.
     """
 
     pixel: float

@@ -62,6 +62,6 @@ class Gallery:
 
 
 def rank_by_quality(row: Row) -> tuple[float, float, str]:
-    """A rank: Dice, or else whether the verdict is right; then how far the score leans that way."""
+    """A sort key, worst first: by Dice, or without one by the verdict; then by the score."""
     dice, right = row.overlap()["f1"], float(row.anomalous == row.defective)
     return right if dice is None else dice, row.score if row.defective else -row.score, row.path

@@ -63,7 +63,7 @@ def scoring_with(detector: Detector, scorer: onnx.ModelProto) -> Detector:
 
 
 def _scorer(detector: Detector) -> onnx.ModelProto:
-    """The method alone, which like calibration can leave out what it knows of an image."""
+    """The method alone, from tiles to `Scores`. `excluded` flags training files not to match."""
     program, shared = detector.program()
     shared, (batch,) = jax.device_put(shared), jax.export.symbolic_shape("batch")
     inputs = {

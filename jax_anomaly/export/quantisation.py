@@ -132,9 +132,8 @@ def _layers(graph: onnx.GraphProto) -> list[_Layer]:
         if node.op_type == "Conv":
             matrix, pays = matrix.reshape(len(matrix), -1).T, _attributes(node)["group"] == 1
             tensors.append(after(node.output[0], "Relu"))
-            if (added := after(node.output[0], "Add")) != node.output[0] and after(
-                added, "Relu"
-            ) != added:
+            added = after(node.output[0], "Add")
+            if added not in (node.output[0], after(added, "Relu")):  # a shortcut, then a ReLU
                 tensors.append(after(added, "Relu"))
         else:
             pays = matrix.ndim == 2 and (matrix.shape[1] >= _WIDE or matrix.size >= _LARGE)

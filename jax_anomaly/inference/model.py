@@ -79,7 +79,10 @@ def samples_in(images: Any, channels: int) -> list[Sample]:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A value in memory. `run`, `checkpoint` and `known` only say where it came from."""
+    """A trained run in memory, which later changes to its folder do not affect.
+
+    `run` and `checkpoint` say where it came from, and `known` has the scores behind its thresholds.
+    """
 
     detector: Detector
     thresholds: Thresholds

@@ -21,7 +21,7 @@ from jax_anomaly.settings import Settings
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """Only `store` writes anything.
+    """A run as it was read, or with changes that are not stored yet. Only `store` writes.
 
     Attributes:
         trained: the detector with the settings that are asked for, before any examples.
@@ -58,7 +58,7 @@ class State:
         return [sample for sample in found if unit_of(sample) == thresholds.unit]
 
     def recalled(self) -> Calibration | None:
-        """The calibration for these weights and settings, if it takes no image to know it."""
+        """The calibration for these weights and settings, or `None` if that needs images scored."""
         stored, settings = self.stored, self.trained.settings
         if settings.thresholds.value is not None:
             return self._record(Thresholds(settings.thresholds.value), self.images)

@@ -71,7 +71,11 @@ def loss(
     found = []
 
     def denoise_fn(noised: Array, t: Array) -> Array:
-        """One pass serves both tasks."""
+        """The lesions join the diffusion loss's one call, which saves a pass of the network.
+
+        Their outputs can only leave through `found`, so `denoising_fn` must call this directly
+        and once, and not under `jit`, `vmap` or `scan`.
+        """
         steps = jnp.concatenate([jnp.full(count, step), t])
         noise, logits = network_fn(jnp.concatenate([x, noised]), steps)
         found.extend([noise[:count], logits[:count, :, :, 0]])

@@ -87,9 +87,8 @@ class Sketch(NamedTuple):
     @classmethod
     def of(cls, counts: Counts) -> "Sketch":
         low, high, pixels, regions = (np.asarray(part, np.float64) for part in counts)
-        low, high = (
-            (low, high) if low <= high else (np.zeros(()), np.zeros(()))
-        )  # no pixel was valid
+        if not low <= high:  # no pixel was valid
+            low = high = np.zeros(())
         steps = _DISTANCES * np.float64(high - low)
         scores = np.concatenate([high - steps, low + steps[::-1]])
         parts = zip((*pixels, regions), (_NORMAL, _EVEN, _EVEN), strict=True)

@@ -50,6 +50,8 @@ def test_the_thresholds_come_from_the_quantised_model(tmp_path):
     scores = runtimes.in_onnx_runtime(stored.SerializeToString())(normal)[0]
     assert abs(threshold - scores.max()) < 0.2 * abs(threshold - model.thresholds.verdict)
     assert np.corrcoef(scores, model.predict(normal).score)[0, 1] > 0.9
+    in_openvino = runtimes.in_openvino(stored.SerializeToString())(normal)[0]
+    np.testing.assert_allclose(in_openvino, scores, atol=0.05 * np.ptp(scores))
 
 
 def test_a_run_that_it_would_not_speed_up_is_refused(tmp_path):
