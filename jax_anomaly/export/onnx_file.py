@@ -8,7 +8,7 @@ from onnx import helper
 
 from jax_anomaly.detection.inspection import Inspection, Results
 from jax_anomaly.errors import UserError
-from jax_anomaly.export import calibration, description, quantisation
+from jax_anomaly.export import calibration, description, precision, quantisation
 from jax_anomaly.export.translator.lowering import translate
 from jax_anomaly.export.translator.terms import Untranslatable
 from jax_anomaly.inference.model import Model
@@ -46,6 +46,7 @@ def build(model: Model, size: tuple[int, int] | None, int8: bool) -> tuple[bytes
         raise UserError(
             "the weights exceed the 2 GB of an ONNX file: use --int8, or a smaller model"
         )
+    graph = precision.guarded(graph, "score")
 
     facts = description.facts(model, thresholds, low, high)
     sides = "batch, {}, {}".format(*size)
@@ -61,7 +62,7 @@ def build(model: Model, size: tuple[int, int] | None, int8: bool) -> tuple[bytes
         f"mask bool ({sides})\n"
         f"a frame is anomalous when {rule}, or when it has a NaN; pixels are marked from "
         f"{thresholds.pixel!r}\n"
-        "in OpenVINO, set INFERENCE_PRECISION_HINT to f32: bfloat16 changes the verdicts"
+        f"{precision.REMEDY}"
     )
     if int8:
         text += f"\nin int8, with its own thresholds; the run's is {model.thresholds.verdict!r}"

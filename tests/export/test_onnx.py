@@ -90,6 +90,16 @@ def test_frames_have_the_type_of_the_training_files(dtype, washers, tiny_setting
             assert mask[1:].all()
 
 
+def test_bfloat16_gives_an_error_with_the_remedy_and_no_verdict(tmp_path):
+    core = pytest.importorskip("openvino").Core()
+    if "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        pytest.skip("this processor has no bfloat16")
+    export(ja.load(FORMATS / "2" / "pca"), tmp_path / "a.onnx", (16, 16))
+    compiled = core.compile_model(tmp_path / "a.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "bf16"})
+    with pytest.raises(RuntimeError, match="set INFERENCE_PRECISION_HINT to f32"):
+        compiled(np.zeros((1, 16, 16, 1), np.uint8))
+
+
 def test_a_sampler_is_exported_or_refused_by_name(tmp_path, monkeypatch):
     def with_sampler(name):
         return ja.load(
