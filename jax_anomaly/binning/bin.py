@@ -27,8 +27,8 @@ from jax_anomaly.runtime.outputs import results_folder
 _PICTURED = 4  # files that the comparison shows
 _EXAMINED = 16  # files that are looked at for warnings
 _CORRELATED = (
-    "has noise that looks correlated between pixels, as after JPEG or demosaicing, or has very "
-    "little: expect little gain over the mean"
+    "has noise that looks correlated between pixels, as after JPEG or demosaicing, but this "
+    "network has measured no such noise above the images' detail: expect little gain over the mean"
 )
 _CROP = 384  # of the input's pixels
 
@@ -166,12 +166,18 @@ def _run(
 
 
 def _network(opened: Sequence[Stack], run: paths.PathLike, config: ConfigDict) -> binner.Binner:
-    """The network for these stacks, trained if need be, after any warnings about them."""
+    """The network for these stacks, trained if need be, with any warnings about them."""
     if not opened:
         raise UserError("there are no images to bin")
-    for warning in _warnings(opened):
-        progress.note(printable(f"warning: {warning}"))
-    return binner.obtain([part for stack in opened for part in _parts(stack)], run, config)
+    sample = opened[:: math.ceil(len(opened) / _EXAMINED)]
+    for tags, name in {
+        stack.dropped: stack.name for stack in sample[::-1] if stack.dropped
+    }.items():
+        progress.note(printable(f"warning: {name} has tags that are not kept: {', '.join(tags)}"))
+    network = binner.obtain([part for stack in opened for part in _parts(stack)], run, config)
+    if not network.config.data.correlation and (odd := next(filter(_is_correlated, sample), None)):
+        progress.note(printable(f"warning: {odd.name} {_CORRELATED}"))
+    return network
 
 
 def _parts(stack: Stack) -> list[Stack]:
@@ -198,16 +204,8 @@ def _binned(network: binner.Binner, stack: Stack) -> Iterator[tuple[np.ndarray, 
         yield np.dstack(before), np.dstack(after)
 
 
-def _warnings(opened: Sequence[Stack]) -> list[str]:
-    """One warning for each kind of problem in a sample of the files, naming the first with it."""
-    found: dict[str, str] = {}
-    for stack in opened[:: math.ceil(len(opened) / _EXAMINED)]:
-        (image,) = stack.read([stack.shape[0] // 2])
-        if stack.lossy or blocks.looks_correlated(image):
-            found.setdefault(_CORRELATED, stack.name)
-        if stack.dropped:
-            found.setdefault(f"has tags that are not kept: {', '.join(stack.dropped)}", stack.name)
-    return [f"{name} {problem}" for problem, name in found.items()]
+def _is_correlated(stack: Stack) -> bool:
+    return stack.lossy or blocks.looks_correlated(*stack.read([stack.shape[0] // 2]))
 
 
 def _side_by_side(before: np.ndarray, after: np.ndarray, factor: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from jax_anomaly import methods
-from jax_anomaly.binning import noise2noise
+from jax_anomaly.binning import correlation, noise2noise
 from jax_anomaly.binning.blocks import Blocks
 from jax_anomaly.config import dotted, specs
 from jax_anomaly.data import preprocess
@@ -30,13 +30,19 @@ from jax_anomaly.training import loop, resume
 from jax_anomaly.training.store import Store, draw
 
 _MOST_PIXELS = 2**27  # to train on; of more images, evenly spaced ones are taken
+# By the images, where they are none.
+_DECIDED = ("train.steps", "data.lean", "data.slopes", "data.correlation", "model.passes")
+_MEASURED = 16  # images, for the correlation of the noise
 _GROUP_PIXELS = 2**22
 _TILE, _OVERLAP = 128, 16
 
 
 class Binner:
-    def __init__(self, run: Run) -> None:
-        self.config, info = resolve(run.config()), run.info()
+    """The network of a run, as a function of images. `passes` may differ from the run's."""
+
+    def __init__(self, run: Run, passes: int | None = None) -> None:
+        self.config = resolve(run.config() | ({"model.passes": passes} if passes else {}))
+        info = run.info()
         self._channels, self._seen = info.input.channels, info.seen
         weights = checkpoints.load_weights(run, checkpoints.listed(run)[-1])
         self._weights = sharding.on_local_devices(weights)
@@ -46,7 +52,7 @@ class Binner:
         """Each image as it was, and binned."""
 
         def prepare(image: np.ndarray) -> tuple[np.ndarray, Blocks]:
-            return image, Blocks.of(image, self.config.data.factor)
+            return image, Blocks.of(image, self.config.data.factor, self.config.data.correlation)
 
         prepared = ahead(prepare, stack.read(indices), lambda pair: 32 * pair[0].size)
         # Small images share batches, in groups that bound how many are in memory.
@@ -125,35 +131,38 @@ def obtain(stacks: Sequence[Stack], workdir: paths.PathLike, config: ConfigDict)
     """The network in `workdir`, trained or resumed first unless it is finished."""
     run = Run.claim(workdir)
     if saved := checkpoints.listed(run):
-        config = _completed(config, run.config())
-        resume.refuse_changes(run, resolve(run.config()), config)
+        config = _completed(config, {key: run.config()[key] for key in _DECIDED})
+        stored = resolve(run.config() | {"model.passes": config.model.passes})
+        resume.refuse_changes(run, stored, config)
     if checkpoints.finished(saved, config.train.steps):
         progress.note(f"using the network in {run.path}")
     else:
         with exclusive(run.path, "training"), closing(Store((config.data.size,) * 2)) as store:
             _train(run, config, stacks, store)
-    return Binner(run)
+    return Binner(run, config.model.passes)
 
 
 def _train(run: Run, config: ConfigDict, stacks: Sequence[Stack], store: Store) -> None:
     devices = sharding.DataParallel(config.train.batch_size, config.train.accumulate)
     channels = 3 if any(stack.shape[3] > 2 for stack in stacks) else 1
-    count, images = _spread(stacks)
-    prepare = partial(Blocks.of, factor=config.data.factor)
+    if config.data.correlation is None:
+        config = _completed(config, {"data.correlation": _correlation(stacks, config.data.factor)})
+    count, images = _spread(stacks, -(-sum(math.prod(s.shape[:3]) for s in stacks) // _MOST_PIXELS))
+    prepare = partial(Blocks.of, factor=config.data.factor, correlated=config.data.correlation)
     prepared = ahead(prepare, images, lambda blocks: 32 * blocks.values.size)
-    digests, seen, ties, pixels = list[int](), set(), [], 0
+    digests, seen, traits, pixels = list[int](), set(), [], 0
     for blocks in progress.counted(prepared, "reading", count):
         values = _as_input(blocks.values * bool(blocks.unit), channels, store.size)
         store.add(len(digests), values)
         digests.append(preprocess.digest(values))
         if blocks.unit:
             seen.add("grey" if blocks.is_grey else "colour")
-        ties.append(blocks.ties())
+        traits.append((blocks.ties(), blocks.skew()))
         pixels += blocks.values[..., 0, 0].size
 
     if checkpoints.listed(run) and run.info().images != digest(digests):
         raise UserError(f"{run.path} can only train on with the images that it began with")
-    config = _completed(config, noise2noise.suited(pixels, float(np.mean(ties))))
+    config = _completed(config, noise2noise.suited(config, pixels, *np.median(traits, 0).tolist()))
     checkpoints.upgrade(run)
     input_format = preprocess.InputFormat(store.size, channels, tile=True)
     run.start(config, RunInfo(input_format, images=digest(digests), seen=tuple(sorted(seen))))
@@ -168,9 +177,23 @@ def _train(run: Run, config: ConfigDict, stacks: Sequence[Stack], store: Store) 
     loop.fit(run, trainer, config, devices, state, batch, [devices.batch(first)])
 
 
-def _spread(stacks: Sequence[Stack]) -> tuple[int, Iterator[np.ndarray]]:
-    """The images to train on, and their number."""
-    every = -(-sum(math.prod(stack.shape[:3]) for stack in stacks) // _MOST_PIXELS)
+def _correlation(stacks: Sequence[Stack], factor: int) -> tuple[float, ...]:
+    """`data.correlation`, from a sample of the images: of the colour ones, if there are any."""
+    _, images = _spread(stacks, -(-sum(stack.shape[0] for stack in stacks) // _MEASURED))
+    sample = (Blocks.of(image, factor) for image in images)
+    found = correlation.measure(one.values[..., : 1 if one.is_grey else 3] for one in sample)
+    if found is None:
+        return ()
+    shared = (found[0, 1] + found[1, 0]).diagonal().mean() / 2
+    progress.note(
+        f"the noise is correlated, by {shared:.2f} between binned neighbours: "
+        "the network learns from synthetic noise of that kind"
+    )
+    return tuple(found.round(3).ravel().tolist())
+
+
+def _spread(stacks: Sequence[Stack], every: int) -> tuple[int, Iterator[np.ndarray]]:
+    """The number of evenly spaced images of all the stacks, and those images."""
     chosen, before = [], 0
     for stack in stacks:
         chosen.append((stack, range(-before % every, stack.shape[0], every)))
@@ -182,8 +205,7 @@ def _spread(stacks: Sequence[Stack]) -> tuple[int, Iterator[np.ndarray]]:
 def _completed(config: ConfigDict, values: dotted.Flat) -> ConfigDict:
     """The config with `values` for the settings that the data decides, where those are `None`."""
     own = dotted.flatten(config)
-    unset = [key for key in ("train.steps", "data.lean") if own[key] is None]
-    return resolve(own | {key: values[key] for key in unset})
+    return resolve(own | {key: value for key, value in values.items() if own[key] is None})
 
 
 def _as_input(values: np.ndarray, channels: int, size: tuple[int, int]) -> np.ndarray:

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jax_anomaly.binning import correlation
+
 _NOISE = 0.25  # the deviation of a block's mean, as the network sees it
 _CLOSE = 1e-4  # the relative error that is allowed in an image's mean
 _CORRELATED = 1.35  # coarse noise over fine noise, above which the noise is not white
+_SMOOTHEST = 0.2  # the quantile at which a scene's detail makes up for the scatter of the noise
 _LEEWAY = 2.0  # for the scatter of a variance over 25 pixels
 
 
@@ -27,11 +30,17 @@ class Blocks:
     is_grey: bool
 
     @classmethod
-    def of(cls, image: np.ndarray, factor: int) -> "Blocks":
+    def of(
+        cls, image: np.ndarray, factor: int, correlated: tuple[float, ...] | None = None
+    ) -> "Blocks":
         """The blocks of a grey or RGB image, which may have transparency as a further channel.
 
         Rows and columns that do not fill a block are dropped. For a factor of 4, each of a block's
         four values is the mean of 2x2 pixels, so their noises are still independent.
+
+        If the noise looks `correlated`, as `data.correlation` describes, a block's own differences
+        say little of it. They are replaced: one diagonal's pixels both become the block's mean plus
+        the deviation of its noise, and the other's the mean minus that.
         """
         h, w = (side // factor for side in image.shape[:2])
         colours = 1 if image.shape[2] < 3 else 3
@@ -41,6 +50,10 @@ class Blocks:
         centred = colour - mean.astype(np.result_type(image, np.float32))
         pixels = mean_binned(centred.astype(np.float32, copy=False), factor // 2)
         values = pixels.reshape(h, 2, w, 2, colours).swapaxes(1, 2).reshape(h, w, 4, colours)
+        if correlated and looks_correlated(pixels):
+            plain = values.mean(2, keepdims=True)
+            deviations = _deviations(plain[:, :, 0], correlation.unpacked(correlated))
+            values = plain + deviations[:, :, None] * np.array([[1], [-1], [-1], [1]], "f")
         a, b, c, d = np.moveaxis(values, 2, 0)
         unit = float(np.sqrt(np.square(a - b - c + d, dtype=np.float64).mean())) / 4 / _NOISE
         if unit <= 1e-6 * max(values.max(), -values.min()):  # only rounding error
@@ -57,6 +70,12 @@ class Blocks:
         """The share of blocks whose diagonals nearly agree: 4% if Gaussian, more for counts."""
         a, b, c, d = np.moveaxis(self.values, 2, 0)
         return float(np.mean(np.abs(a - b - c + d) < 4 * _NOISE / 20))
+
+    def skew(self) -> float:
+        """The skewness of the noise: 0 if Gaussian, and 1 / √n for counts of n."""
+        a, b, c, d = np.moveaxis(self.values, 2, 0)
+        product = (a - b - c + d) * (a + b - c - d) * (a - b + c - d)
+        return float(2 * product.mean(dtype=np.float64) / (4 * _NOISE) ** 3)
 
     def restrained(self, binned: np.ndarray) -> np.ndarray:
         """`binned`, drawn back to the plain mean wherever it is further from it than the noise is.
@@ -128,11 +147,27 @@ def _coarse_noise_is_stronger(plane: np.ndarray) -> bool:
     return bool(powers[1][flat, 0].mean() > _CORRELATED**2 * powers[0][flat, 0].mean())
 
 
-def _by_level(level: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """For each pixel, the median variance of those about as bright. Photon noise varies so."""
+def _deviations(binned: np.ndarray, correlated: np.ndarray) -> np.ndarray:
+    """The deviation of each value's noise, from the smoothest places that are about as bright."""
+    from scipy import ndimage
+
+    band = correlation.finest_band(np.pad(binned, ((0, 1), (0, 1), (0, 0)), "reflect"))
+    levels, powers = (ndimage.uniform_filter(x, (11, 11, 1)) for x in (binned, band**2))
+    is_grey = (binned == binned[..., :1]).all()
+    shares = np.resize(correlation.finest_share(correlated)[: 1 if is_grey else 3], binned.shape[2])
+    variances = [
+        _by_level(levels[..., c], powers[..., c] / share, _SMOOTHEST)
+        for c, share in enumerate(shares)
+    ]
+    return np.sqrt(np.dstack(variances))
+
+
+def _by_level(level: np.ndarray, variance: np.ndarray, quantile: float = 0.5) -> np.ndarray:
+    """For each pixel, a quantile of the variances of those about as bright, as for photon noise."""
     levels, variances = (x.ravel()[:: 1 + level.size // 30_000] for x in (level, variance))
     groups = np.array_split(np.argsort(levels), np.clip(len(levels) // 500, 1, 12))
-    middles, typical = (np.array([np.median(x[g]) for g in groups]) for x in (levels, variances))
+    middles = np.array([np.median(levels[group]) for group in groups])
+    typical = np.array([np.quantile(variances[group], quantile) for group in groups])
     # Levels that occur only in texture would pass for noisy. Noise does not peak between levels,
     # except by the little that clipping takes from both ends; a level with none is a mask.
     noisy = np.where(typical > 1e-6, typical, np.inf)

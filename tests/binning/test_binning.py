@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
+from scipy import ndimage
 from skimage.transform import downscale_local_mean
 
 import jax_anomaly as ja
@@ -48,6 +49,19 @@ def test_a_saved_network_beats_the_mean_on_new_images_in_any_units(network):
     assert result.mean() == pytest.approx(noisy[:300, :82].mean(), rel=1e-5)
     np.testing.assert_allclose((in_volts - 5) * 1e9, result, atol=0.01)
     assert next(network.glob("checkpoints/*/checkpoint.json")).read_bytes() == before
+
+
+def test_correlated_noise_is_measured_and_removed_and_white_noise_beside_it_too(tmp_path, capsys):
+    clean, white = scene(256, 256)
+    blurred = [
+        clean + 3 * ndimage.gaussian_filter(scene(256, 256, s)[1] - clean, 1) for s in (1, 2)
+    ]
+    given = [*blurred, white]
+    results = ja.bin(given, workdir=tmp_path, overrides=TINY)
+    assert "the noise is correlated, by 0.4" in capsys.readouterr().err
+    assert min(gain(result, clean, noisy) for result, noisy in zip(results, given, strict=True)) > 2
+    fewer = ja.bin(blurred[0], workdir=tmp_path, overrides={"model.passes": 2})
+    assert 2 < gain(fewer, clean, blurred[0]) != gain(results[0], clean, blurred[0])
 
 
 def test_factor_4_on_a_stack_from_the_command_line(cli, tmp_path):

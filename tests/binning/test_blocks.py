@@ -7,7 +7,7 @@ from PIL import Image
 from scipy import ndimage
 from skimage import data, transform
 
-from jax_anomaly.binning import blocks, noise2noise
+from jax_anomaly.binning import binner, blocks, correlation, noise2noise
 
 KEY = jax.random.key(0)
 
@@ -15,7 +15,7 @@ KEY = jax.random.key(0)
 def views(image, factor, pairs="diagonal"):
     found = blocks.Blocks.of(image, factor)
     folded = found.values.reshape(1, *found.values.shape[:2], -1)
-    halves = noise2noise.halves(KEY, folded, pairs)
+    halves = noise2noise.halves(KEY, binner.resolve({"data.pairs": pairs}).data, folded)
     return [np.asarray(half[0]) * (found.unit or 1) + found.mean for half in halves]
 
 
@@ -74,6 +74,46 @@ def test_correlated_noise_is_told_from_white_noise():
         assert blocks.looks_correlated(image)
 
 
+def test_the_halves_of_a_grey_image_stay_grey():
+    """Different halves in its three channels would give away the target."""
+    grey = np.random.default_rng(0).normal(size=(20, 20, 1)).repeat(3, -1)
+    assert not any(np.ptp(view, -1).any() for view in views(grey, 2))
+
+
+@pytest.mark.parametrize(("sigma", "channels"), [(0.6, 1), (1.0, 1), (1.0, 3)])
+def test_synthetic_noise_has_the_covariance_of_the_binned_images(sigma, channels):
+    rng, (y, x) = np.random.default_rng(0), np.indices((512, 512))
+    mix = np.tril(np.ones((channels, channels)))
+    noise = ndimage.gaussian_filter(rng.normal(size=(512, 512, channels)) @ mix, sigma, axes=(0, 1))
+    image = noise + (np.sin(y / 40) + 5 * (x > 200))[..., None]
+    found = tuple(correlation.measure([blocks.Blocks.of(image, 2).values]).ravel().tolist())
+    prepared, config = (
+        blocks.Blocks.of(image, 2, found),
+        binner.resolve({"data.correlation": found}),
+    )
+    a, b = noise2noise.halves(KEY, config.data, prepared.values.reshape(1, 256, 256, -1))
+
+    def covariance(values):  # of the channels of a pixel and of its two neighbours
+        near = np.dstack([values[:-1, :-1], values[1:, :-1], values[:-1, 1:]])
+        return np.cov(near.reshape(-1, 3 * channels).T)
+
+    ours, true = (
+        covariance(np.array(a - b)[0] / 2 * prepared.unit),
+        covariance(blocks.mean_binned(noise, 2)),
+    )
+    scale = ours[0, 0] / true[0, 0]
+    assert 0.7 < scale < 1.1  # it errs on the low side, which is safe
+    np.testing.assert_allclose(ours / scale, true, atol=0.12 * true.max())
+
+
+@pytest.mark.parametrize("deviation", [0, 2, 10, 30])
+def test_detail_and_white_noise_are_not_taken_for_correlated_noise(deviation):
+    rng = np.random.default_rng(0)
+    for clean in (data.astronaut(), data.camera()[..., None], data.grass()[..., None]):
+        image = clean + rng.normal(0, deviation, clean.shape)
+        assert correlation.measure([blocks.Blocks.of(image, 2).values]) is None
+
+
 def test_restraint_keeps_a_right_answer_and_undoes_changes_beyond_the_noise():
     rng, clean = np.random.default_rng(0), blocks.mean_binned(data.camera()[..., None] / 1, 2)
     truth = blocks.mean_binned(clean, 2)
@@ -90,7 +130,9 @@ def test_restraint_keeps_a_right_answer_and_undoes_changes_beyond_the_noise():
     assert ours < 1.15 * mean
 
 
-@pytest.mark.parametrize(("rate", "lean"), [(0.5, 1), (200, 0.6)])
+@pytest.mark.parametrize(("rate", "lean"), [(0.5, 1), (200, 0.4)])
 def test_low_counts_get_the_plain_halves(rate, lean):
     found = blocks.Blocks.of(np.random.default_rng(0).poisson(rate, (200, 200, 1)), 2)
-    assert noise2noise.suited(10**6, found.ties())["data.lean"] == lean
+    chosen = noise2noise.suited(binner.resolve({}), 10**6, found.ties(), found.skew())
+    assert found.skew() == pytest.approx(rate**-0.5, abs=0.1)
+    assert (chosen["data.lean"], chosen["data.slopes"]) == (lean, lean < 1)
