@@ -35,6 +35,7 @@ from jax_anomaly.training.store import Store
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
+SCORES = ("drx", "combined", "error")  # of ALOCC, beside its default
 TrainFn = Callable[..., tuple[Any, float]]
 
 
@@ -45,17 +46,18 @@ def alocc(path: str, train: TrainFn) -> None:
     for digit in range(10):
         chosen, odd = {"data.normal_label": digit}, labels != digit
         model, seconds = train(path, CONFIGS / "mnist_alocc.py", chosen)
-        others = [ja.load(model.run.path, {"score.by": by}) for by in ("drx", "dx", "error")]
+        others = [ja.load(model.run.path, {"score.by": by}) for by in SCORES]
         linear, _ = train(path, {"method": "pca"}, chosen, own=False)
-        found = [one.predict(images) for one in (model, *others, linear)]
+        others += [linear, ja.load(linear.run.path, {"score.by": "error"})]
+        found = [one.predict(images) for one in (model, *others)]
         aurocs = [roc_auc_score(odd, one.score) for one in found]
         rows.append([digit, *aurocs, model.checkpoint.step, round(seconds)])
         normal, outliers = np.flatnonzero(~odd), rng.permutation(np.flatnonzero(odd))
         mixes = [[*normal, *outliers[: round(len(normal) * s / (1 - s))]] for s in SHARES]
         passed = [~found[0].anomalous, ~found[1].anomalous, np.ones_like(odd)]
         f1s.append([[f1_score(~odd[mix], verdicts[mix]) for mix in mixes] for verdicts in passed])
-    rows.append(["mean", *np.mean([row[1:6] for row in rows], 0), None, None])
-    scores = ["default", "D(R(x))", "D(x)", "R's error", "PCA, 32"]
+    rows.append(["mean", *np.mean([row[1:-2] for row in rows], 0), None, None])
+    scores = ["default", *SCORES, "PCA", "PCA's error"]
     print(markdown(["digit", *scores, "steps", "seconds"], rows))
     named = zip([*scores[:2], "all normal"], np.mean(f1s, 0), strict=True)
     print(markdown(["outliers", *(f"{s:.0%}" for s in SHARES)], [[n, *f1] for n, f1 in named]))
@@ -81,13 +83,9 @@ def rdae(path: str, train: TrainFn) -> None:
         f1 = f1_score(odd, flagged)
         return [name, digit, how, record["cutoff"], len(listed), f1, round(seconds)]
 
-    for name, config in (
-        ("default", {"method": "rdae"}),
-        ("784-400-200", CONFIGS / "mnist_rdae.py"),
-    ):
-        rows.append(free := row(name, 4, config, None))
-        rows += [row(name, 4, config, round(free[3] * k, 3)) for k in (0.8, 0.9, 1, 1.1, 1.25)]
-    rows += [row("default", digit, {"method": "rdae"}, None) for digit in (3, 7)]
+    rows += [row("default", digit, {"method": "rdae"}, None) for digit in range(10)]
+    rows += [row("default", 4, {"method": "rdae"}, round(rows[4][3] * k, 3)) for k in (0.8, 1.25)]
+    rows.append(row("784-400-200", 4, CONFIGS / "mnist_rdae.py", None))
     flat = mixed(4).reshape(len(odd), -1)
     forest = Curve.exact(-IsolationForest(random_state=0).fit(flat).score_samples(flat), odd)
     rows.append(["isolation forest", 4, "best threshold", None, None, forest.best_f1()[0], None])

@@ -9,4 +9,4 @@ from ml_collections import ConfigDict
 
 
 def get_config() -> ConfigDict:
-    return ConfigDict({"method": "rdae", "model": {"latent": 200}})
+    return ConfigDict({"method": "rdae", "model": {"hidden": (400,), "latent": 200}})

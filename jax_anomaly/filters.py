@@ -1,6 +1,7 @@
 """Filters over the height and width of (b, h, w, ...) arrays. Edges repeat their last pixel."""
 
 from collections.abc import Iterator
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,20 @@ def gaussian(x: Maps, sigma: float, radius: int | None = None) -> Maps:
 def mean(x: Maps, size: int) -> Maps:
     """The mean of each `size` x `size` window; `size` is odd."""
     return _separable(x, np.ones(size))
+
+
+def maximum(x: Maps, size: int) -> Maps:
+    """The largest value of each `size` x `size` window; `size` is odd."""
+    for axis in (1, 2):
+        x = reduce(jnp.maximum, _shifts(x, axis, size))
+    return x
+
+
+def squared_slope(x: Maps) -> Maps:
+    """The squared length of the gradient, by central differences."""
+    neighbours = (_shifts(x, axis, 3) for axis in (1, 2))
+    down, across = ((after - before) / 2 for before, _, after in neighbours)
+    return down**2 + across**2
 
 
 def joint_bilateral(

@@ -1,4 +1,4 @@
-"""Ways to turn an image and its reconstruction into an anomaly map. Each gives (b, h, w)."""
+"""Ways to turn an image and its reconstruction into a (b, h, w) anomaly map."""
 
 from collections.abc import Callable
 
@@ -25,6 +25,17 @@ def darker(images: Array, reconstructions: Array) -> Array:
     return brighter(reconstructions, images)
 
 
+def nearest(images: Array, reconstructions: Array) -> Array:
+    """`squared`, for reconstructions whose edges may be a pixel out of place."""
+    return (excess(images, reconstructions) ** 2).mean(-1)
+
+
+def excess(images: Array, reconstructions: Array) -> Array:
+    """How far each value lies above or below all of the reconstruction's within one pixel."""
+    low, high = -filters.maximum(-reconstructions, 3), filters.maximum(reconstructions, 3)
+    return images - images.clip(low, high)
+
+
 def ssim(images: Array, reconstructions: Array) -> Array:
     """Structural dissimilarity, from 0 to 1."""
     # SSIM's luminance term assumes that black is 0.
@@ -32,5 +43,5 @@ def ssim(images: Array, reconstructions: Array) -> Array:
 
 
 BY_NAME: dict[str, Callable[[Array, Array], Array]] = {
-    fn.__name__: fn for fn in (squared, absolute, brighter, darker, ssim)
+    fn.__name__: fn for fn in (squared, absolute, brighter, darker, nearest, ssim)
 }

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from jax_anomaly.runtime import hosts, progress
 
 _PROBED = 12  # images
 _PEAK_RATE = 0.05  # It is not `threshold.false_alarm_rate`, so that verdicts move without masks.
+_RELIABLY = 0.9
 _TINY = 0.014
 _DIAMETERS = (0.007, 0.014, 0.028, 0.056, 0.11, 0.22, 0.4)  # as shares of the network's side
 
@@ -76,9 +77,12 @@ class Calibrated(NamedTuple):
 def calibrate(detector: Detector, normal: NormalImages) -> Calibrated:
     """The thresholds that the normal images give. All hosts must call this together."""
     spec, sigma = detector.settings.thresholds, detector.settings.maps.sigma
+    if "usual" in detector.settings.method.takes:
+        misfits = scores_of(replace(detector, usual=0.0), normal, "measuring the usual error")
+        detector = replace(detector, usual=float(np.median(misfits)))
     measured, left_out = measure_typical(detector, normal, [sigma])
     typical = measured[sigma]
-    thresholds = typical.thresholds(spec)
+    thresholds = replace(typical.thresholds(spec), usual=detector.usual)
     if spec.margin:
         # Where even a tiny spot scores far above the threshold, some of that room is given away.
         kept = normal.named(typical.names)
@@ -171,17 +175,25 @@ def spotted_scores(detector: Detector, normal: NormalImages, diameter: float) ->
     return scores_of(detector, few, "synthetic spots", partial(probes.spotted, diameter=pixels))
 
 
-def smallest_spot(detector: Detector, normal: NormalImages, thresholds: Thresholds) -> float | None:
-    """The diameter from which spots are found nine times in ten: in pixels, or on a grid in mm."""
+def smallest_spot(
+    detector: Detector, normal: NormalImages, thresholds: Thresholds
+) -> tuple[float | None, bool]:
+    """The diameter from which spots are found, in pixels or on a grid in mm, and whether reliably.
 
-    def is_found(diameter: float) -> bool:
-        found = spotted_scores(detector, normal, diameter) > thresholds.verdict
-        return bool(found.mean() >= 0.9)
+    That is nine times in ten. Where no size reaches it, this is the size that is found half the
+    time, and `None` if there is none either.
+    """
 
-    index = bisect.bisect_left(_DIAMETERS, True, key=is_found)
+    @cache
+    def found(diameter: float) -> float:
+        return float(np.mean(spotted_scores(detector, normal, diameter) > thresholds.verdict))
+
     form = detector.input_format
     side = form.view_side(() if form.grid else normal.samples[0].read().shape)
-    return _DIAMETERS[index] * side if index < len(_DIAMETERS) else None
+    for share in (_RELIABLY, 0.5):
+        if (index := bisect.bisect_left(_DIAMETERS, share, key=found)) < len(_DIAMETERS):
+            return _DIAMETERS[index] * side, share == _RELIABLY
+    return None, False
 
 
 def measure(own_share: Iterator[Scored], sigmas: Sequence[float]) -> dict[float, NormalScores]:

@@ -72,20 +72,27 @@ class Program(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Detector:
-    """Everything that a map depends on. `ignore_mask` is (slices, h, w), and true where ignored."""
+    """Everything that a map depends on.
+
+    Attributes:
+        ignore_mask: (slices, h, w), and true where ignored.
+        usual: for a method that takes it, the yardstick that calibration has measured.
+    """
 
     settings: Settings
     weights: Weights
     input_format: InputFormat
     statistics: Statistics
     ignore_mask: np.ndarray | None = None
+    usual: float = 0.0
 
     def program(self) -> tuple[Program, Any]:
         """The pure function that scores, and this detector's `shared` arrays for it."""
         method, fixed = self.settings.method, dict(self.settings.own)
         traced = {key: np.asarray(fixed.pop(key)) for key in method.traced if fixed[key]}
         bounds = self.statistics.darkest[None], self.statistics.brightest[None]
-        more = {"bounds": bounds} if "bounds" in method.takes else {}
+        more = {"bounds": bounds, "usual": np.float32(self.usual)}
+        more = {name: value for name, value in more.items() if name in method.takes}
         return Program(method, tuple(fixed.items())), (self.weights, traced, more)
 
     def nothing_excluded(self) -> np.ndarray:

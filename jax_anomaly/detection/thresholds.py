@@ -25,6 +25,7 @@ class Thresholds:
         unit: `image` or `volume`: what those scans were.
         peak: the value that one normal map in twenty exceeds anywhere. Weaker regions may be
             dropped from a mask.
+        usual: the `Detector.usual` that these thresholds hold for.
     """
 
     pixel: float
@@ -34,6 +35,7 @@ class Thresholds:
     calibrated_on: int = 0
     unit: str | None = None
     peak: float | None = None
+    usual: float = 0.0
 
     @property
     def verdict(self) -> float:

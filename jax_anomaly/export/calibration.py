@@ -58,7 +58,9 @@ def scoring_with(detector: Detector, scorer: onnx.ModelProto) -> Detector:
         like = [jax.ShapeDtypeStruct((count, *own), np.float32) for own in sides]
         return Scores(*jax.pure_callback(run, like, images, flags))
 
-    method = replace(detector.settings.method, score=score)
+    # The scorer holds its bounds and its yardstick already.
+    takes = tuple(name for name in detector.settings.method.takes if name == "excluded")
+    method = replace(detector.settings.method, score=score, takes=takes)
     return replace(detector, settings=replace(detector.settings, method=method))
 
 

@@ -140,4 +140,5 @@ def _explain(record: Calibration, detector: Detector) -> None:
     elif record.smallest_spot:
         unit = "mm" if detector.input_format.grid else "pixels"
         size = max(record.smallest_spot, 1)
-        progress.note(f"it reliably finds {spots} from {size:.0f} {unit} across")
+        finds = "reliably finds" if record.reliably else "finds most, but not nine in ten, of the"
+        progress.note(f"it {finds} {spots} from {size:.0f} {unit} across")

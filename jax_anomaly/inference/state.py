@@ -49,7 +49,8 @@ class State:
         return calibration_set.current(self.run, self.stored)
 
     def model(self, record: Calibration) -> Model:
-        return Model(self.detector, record.thresholds, self.run, self.checkpoint, record.known)
+        detector = replace(self.detector, usual=record.thresholds.usual)
+        return Model(detector, record.thresholds, self.run, self.checkpoint, record.known)
 
     def validation_bad(self, images: ImageSet, thresholds: Thresholds) -> list[Sample]:
         """The bad parts beside `images`, or else the training's, that `thresholds` can judge."""
@@ -85,6 +86,7 @@ class State:
             return self._record(Thresholds(spec.value), images)
         normal = normal or calibration_set.remembered(detector, images)
         found = calibration.calibrate(detector, normal)
+        detector = replace(detector, usual=found.thresholds.usual)
         scores = feedback.scores_by_name(detector, self.validation_bad(images, found.thresholds))
         had = self.stored.known.validation_bad if self.stored and self.stored.known else {}
         if gone := sorted(had.keys() - scores.keys()):
@@ -96,20 +98,21 @@ class State:
         if trial:
             return record
         typical = normal.named({sample.name for sample in normal.samples} - found.left_out.keys())
-        spot = calibration.smallest_spot(detector, typical, record.thresholds)
-        return replace(record, smallest_spot=spot)
+        spot, reliably = calibration.smallest_spot(detector, typical, record.thresholds)
+        return replace(record, smallest_spot=spot, reliably=reliably)
 
     def revised(self, before: "State") -> Calibration:
         """The calibration for these examples, from the stored scores of the state `before`."""
         record, spec = before.recalled(), self.trained.settings.thresholds
         if not (record and record.known):
             return self.calibrated(self.images)
-        known = feedback.with_examples(record.known, self.run, self.detector, self.updates)
+        detector = self.model(record).detector
+        known = feedback.with_examples(record.known, self.run, detector, self.updates)
         relearnt = self.trained.settings.method.extend and self._key != before._key
         if relearnt and (had := known.validation_bad):  # those that are gone keep their scores
             there = self.validation_bad(record.images, record.thresholds)
             left = [one for one in there if one.name in had]
-            scores = had | feedback.scores_by_name(self.detector, left)
+            scores = had | feedback.scores_by_name(detector, left)
             known = replace(known, validation_bad=scores)
         return replace(record, thresholds=known.thresholds(spec), known=known)
 

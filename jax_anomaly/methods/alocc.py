@@ -6,6 +6,8 @@ to accept R's version of a normal image, and to reject R's version of a distorte
 distortions are made from the normal images, much as in "Old is Gold" (Zaheer et al. 2020).
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -14,7 +16,6 @@ from ml_collections import ConfigDict
 from jax_anomaly.config import rules
 from jax_anomaly.methods import augment, autoencoder, comparison, descent
 from jax_anomaly.methods.record import (
-    Bounds,
     Images,
     Losses,
     Method,
@@ -24,6 +25,7 @@ from jax_anomaly.methods.record import (
     Weights,
 )
 
+_DOUBT = 0.2
 _MEMORY = 100  # steps that the running figures average over
 
 
@@ -32,7 +34,7 @@ def defaults(preset: str) -> ConfigDict:
     config.loss = {"reconstruction": 25.0, "distorted": 1.0}
     config.train.update(steps=4000, noise=0.155, stop_error=0.15, beta1=0.5, learning_rate=1.5e-3)
     config.augment = augment.DEFAULTS | {"shift": 0.0}
-    config.score.update(by="combined", checkpoint="last")
+    config.score.update(checkpoint="last")
     if preset == "paper":
         config.model.update(widths=(64, 128, 256), latent=1024)
         config.loss.update(reconstruction=0.4, distorted=0.0)
@@ -104,20 +106,19 @@ def validate(key: Array, config: ConfigDict, weights: Weights, images: Images) -
     return autoencoder.error(images, autoencoder.reconstruct(config, weights["r"], images))
 
 
-def score(
-    key: Array, config: ConfigDict, weights: Weights, images: Images, bounds: Bounds = None
-) -> Scores:
+def score(key: Array, config: ConfigDict, weights: Weights, images: Images, **known: Any) -> Scores:
     """`drx` and `dx` are minus the logits of D(R(x)) and D(x).
 
     `combined` adds `drx` and the logarithm of R's error, each over its deviation in training.
+    The misfit is R's root mean square error, raised by a fifth for each such deviation of `drx`.
     """
     refined = autoencoder.reconstruct(config, weights["r"], images)
     drx, dx = (_doubt(config, weights["d"], x) for x in (refined, images))
     error, running = jnp.log(autoencoder.error(images, refined) + 1e-9), weights["running"]
-    combined = error / running["error_spread"].clip(0.05) + drx / running["doubt_spread"].clip(0.5)
-    return comparison.compare(
-        config.score, images, refined, bounds, combined=combined, drx=drx, dx=dx
-    )
+    doubt = drx / running["doubt_spread"].clip(0.5)
+    own = {"combined": error / running["error_spread"].clip(0.05) + doubt, "drx": drx, "dx": dx}
+    misfit = jnp.exp(error / 2 + _DOUBT * doubt.clip(-20, 20))
+    return comparison.compare(config.score, images, refined, **known, misfit=misfit, **own)
 
 
 def preview(key: Array, config: ConfigDict, images: Images) -> Pictures:
@@ -159,6 +160,6 @@ METHOD = Method(
     rules=RULES,
     converged=converged,
     canvas=comparison.whole_image_canvas,
-    takes=("bounds",),
+    takes=comparison.WHOLE_IMAGE_TAKES,
     augment=augment.apply,
 )

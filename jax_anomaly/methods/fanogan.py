@@ -1,5 +1,7 @@
 """f-AnoGAN: a WGAN-GP, then an encoder that inverts its generator (Schlegl et al. 2019)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -9,7 +11,6 @@ from jax_anomaly.config import rules
 from jax_anomaly.methods import augment, autoencoder, comparison, descent
 from jax_anomaly.methods.autoencoder import decode
 from jax_anomaly.methods.record import (
-    Bounds,
     Images,
     Latent,
     Losses,
@@ -28,13 +29,13 @@ def defaults(preset: str) -> ConfigDict:
     config.train.update(steps=12_000, batch_size=16, critic_steps=2, encoder_share=0.25)
     config.train.update(learning_rate=1e-3, beta1=0.0, clip_norm=None, decay_steps=None)
     config.augment = augment.DEFAULTS | {"shift": 0.0}
-    config.score.update(by="combined", checkpoint="last", median=5, bilateral=3.0)
+    config.score.update(checkpoint="last", median=5, bilateral=3.0)
     if preset == "paper":
         config.data.size = 64
         config.model.update(widths=(64, 128, 256, 512), latent=128)
         config.train.update(descent.PLAIN_ADAM, beta2=0.9, ema=0.0, checkpoint_every=5000)
         config.train.update(steps=500_000, batch_size=64, critic_steps=5, encoder_share=0.1)
-        config.score.update(comparison.PLAIN, residual="absolute")
+        config.score.update(comparison.PLAIN, residual="absolute", by="combined")
     return config
 
 
@@ -106,11 +107,11 @@ def validate(key: Array, config: ConfigDict, weights: Weights, images: Images) -
     return _residuals(config, weights, images)[0]
 
 
-def score(
-    key: Array, config: ConfigDict, weights: Weights, images: Images, bounds: Bounds = None
-) -> Scores:
+def score(key: Array, config: ConfigDict, weights: Weights, images: Images, **known: Any) -> Scores:
     combined, rebuilt = _residuals(config, weights, images)
-    return comparison.compare(config.score, images, rebuilt, bounds, combined=combined)
+    return comparison.compare(
+        config.score, images, rebuilt, **known, misfit=jnp.sqrt(combined), combined=combined
+    )
 
 
 def pictures(key: Array, config: ConfigDict, weights: Weights, images: Images) -> Pictures:
@@ -148,6 +149,6 @@ METHOD = Method(
     rules=RULES,
     latent=Latent(encode, decode, generative=True),
     canvas=comparison.whole_image_canvas,
-    takes=("bounds",),
+    takes=comparison.WHOLE_IMAGE_TAKES,
     augment=augment.apply,
 )

@@ -10,7 +10,6 @@ from ml_collections import ConfigDict
 
 from jax_anomaly.methods import comparison
 from jax_anomaly.methods.record import (
-    Bounds,
     Images,
     Latent,
     Method,
@@ -76,11 +75,9 @@ def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int,
     return centred.reshape(codes.shape[0], *shape) + weights["mean"][None]
 
 
-def score(
-    key: Array, config: ConfigDict, weights: Weights, images: Images, bounds: Bounds = None
-) -> Scores:
+def score(key: Array, config: ConfigDict, weights: Weights, images: Images, **known: Any) -> Scores:
     rebuilt = decode(config, weights, encode(config, weights, images), images.shape[1:])
-    return comparison.compare(config.score, images, rebuilt, bounds)
+    return comparison.compare(config.score, images, rebuilt, **known)
 
 
 def _moments(tiles: TrainingSet, basis: np.ndarray | None) -> tuple[np.ndarray, float, np.ndarray]:
@@ -131,5 +128,5 @@ METHOD = Method(
     rules=comparison.whole_image_rules(),
     latent=Latent(encode, decode, generative=False),
     canvas=comparison.whole_image_canvas,
-    takes=("bounds",),
+    takes=comparison.WHOLE_IMAGE_TAKES,
 )

@@ -4,20 +4,16 @@ An image is W z + mean + noise, with z standard normal. W is PCA's axes, each sc
 its variance less the noise's, and the noise's variance is the mean of what the axes leave.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from jax_anomaly.methods import comparison, pca
-from jax_anomaly.methods.record import Bounds, Images, Latent, Method, Scores, Weights
+from jax_anomaly.methods.record import Images, Latent, Method, Scores, Weights
 
 _LEAST_NOISE = (2 / 255) ** 2 / 12  # that of rounding to 8 bits; a few images would leave none
-
-
-def defaults(preset: str) -> ConfigDict:
-    config = pca.defaults(preset)
-    config.score.by = "likelihood"
-    return config
 
 
 def encode(config: ConfigDict, weights: Weights, images: Images) -> Array:
@@ -31,10 +27,8 @@ def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int,
     return pca.decode(config, weights, codes * jnp.sqrt(variances - noise)[None], shape)
 
 
-def score(
-    key: Array, config: ConfigDict, weights: Weights, images: Images, bounds: Bounds = None
-) -> Scores:
-    """An image's score is its negative log-likelihood, in nats, on the scale of -1 to 1."""
+def score(key: Array, config: ConfigDict, weights: Weights, images: Images, **known: Any) -> Scores:
+    """`likelihood` is minus its logarithm, in nats. The misfit is the Mahalanobis distance."""
     (variances, noise), pixels = _variances(weights), weights["mean"].size
     along = pca.encode(config, weights, images)
     rebuilt = pca.decode(config, weights, along, images.shape[1:])
@@ -42,7 +36,12 @@ def score(
     distance = (along**2 / variances[None]).sum(1) + left / noise
     volume = jnp.log(variances / noise).sum() + pixels * jnp.log(2 * jnp.pi * noise)
     return comparison.compare(
-        config.score, images, rebuilt, bounds, likelihood=(distance + volume) / 2
+        config.score,
+        images,
+        rebuilt,
+        **known,
+        misfit=jnp.sqrt(distance),
+        likelihood=(distance + volume) / 2,
     )
 
 
@@ -54,11 +53,11 @@ def _variances(weights: Weights) -> tuple[Array, Array]:
 
 
 METHOD = Method(
-    defaults=defaults,
+    defaults=pca.defaults,
     fit=pca.fit,
     score=score,
     rules=comparison.whole_image_rules("likelihood"),
     latent=Latent(encode, decode, generative=True),
     canvas=comparison.whole_image_canvas,
-    takes=("bounds",),
+    takes=comparison.WHOLE_IMAGE_TAKES,
 )

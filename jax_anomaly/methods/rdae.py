@@ -5,15 +5,19 @@ these over the whole set. Here they alternate on each batch, and the state keeps
 residual, from which its S follows.
 """
 
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
+from jax_anomaly import filters
 from jax_anomaly.config import rules
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods import autoencoder, comparison, descent
 from jax_anomaly.methods.record import (
-    Bounds,
     Images,
     Latent,
     Losses,
@@ -26,21 +30,26 @@ from jax_anomaly.methods.record import (
 )
 
 _MOST_VALUES = 2**29
-_OUTLYING, _SUSPECT = 4.0, 3.0  # robust deviations above the median
-_LATENT = {"l21": 12, "l1": 48}  # too narrow to learn an outlier; wide enough for detail
+# In robust deviations above the median, by `model.relative`: from where an image is an outlier,
+# and from where it is not learnt. Relative sizes have the shorter tail.
+_OUTLYING, _SUSPECT = {False: 4.0, True: 2.7}, {False: 3.0, True: 1.5}
+_LATENT = {"l21": 10, "l1": 48}  # too narrow to learn an outlier; wide enough for detail
+_NOISE = 0.8  # of `train.perturb`, over the deviation between images
 _ROUND = 100  # steps between the tests of convergence
 
 
 def defaults(preset: str) -> ConfigDict:
     config = autoencoder.defaults()
-    config.model.update(widths=(), hidden=(400,), latent=None, penalty="l21", shrinkage=None)
-    config.train.update(steps=2000, batch_size=64, learning_rate=1e-3, weight_decay=1.0, ema=0.99)
-    config.train.update(tolerance=1e-5, trim=True)
-    config.score.update(checkpoint="last", by="residual")
+    config.model.update(widths=(), hidden=(256,), latent=None, penalty="l21", shrinkage=None)
+    config.model.relative = True
+    config.train.update(steps=4000, batch_size=64, weight_decay=1.0, ema=0.99)
+    config.train.update(tolerance=1e-5, trim=True, perturb=True)
+    config.score.update(checkpoint="last")
     if preset == "paper":
-        config.model.latent = 200
+        config.model.update(hidden=(400,), latent=200, relative=False)
         config.train.update(descent.PLAIN_ADAM, learning_rate=1e-3, steps=20_000)
-        config.train.update(tolerance=1e-7, trim=False)
+        config.train.update(tolerance=1e-7, trim=False, perturb=False)
+        config.score.by = "residual"
     return config
 
 
@@ -53,13 +62,25 @@ RULES = {
 }
 
 
-def shrink(residuals: Array, amount: Array | float, penalty: str) -> Array:
-    """The proximal operator: of each value for `l1`, and of each whole image for `l21`.
-
-    An image's size is its root mean square, so that λ means the same at any resolution.
-    """
-    sizes = jnp.abs(residuals) if penalty == "l1" else _size(residuals)[:, None, None, None]
+def shrink(residuals: Array, amount: Array | float, sizes: Array) -> Array:
+    """The proximal operator of the penalty, given the `sizes` of each value or each whole image."""
     return residuals * jnp.maximum(1 - amount / (sizes + 1e-12), 0)
+
+
+def sizes(model: ConfigDict, weights: Weights, images: Images, residuals: Array) -> Array:
+    """What λ is compared with: of each value for `l1`, and of each image, (b, 1, 1, 1), for `l21`.
+
+    An image's is the root mean square of its residual, so that λ means the same at any resolution.
+    With `model.relative` it is that of the smoothed residual, over the image's mean slope: an image
+    of many strokes is harder to rebuild, and no odder for that. `unit` brings it to the same scale.
+    """
+    if model.penalty == "l1":
+        return jnp.abs(residuals)
+    if not model.relative:
+        return _rms(residuals)
+    slopes = jnp.sqrt(filters.squared_slope(filters.gaussian(images, 0.7)))
+    slope = slopes.mean((1, 2, 3), keepdims=True) + 0.01
+    return weights["unit"] * _rms(filters.gaussian(residuals, 1.0)) / slope
 
 
 def init(key: Array, config: ConfigDict, images: Images, count: int) -> State:
@@ -76,31 +97,37 @@ def init(key: Array, config: ConfigDict, images: Images, count: int) -> State:
         "sums": jnp.zeros(3),
         "tests": jnp.full(2, 1e9, jnp.float32),
     }
-    shrinkage = jnp.float32(config.model.shrinkage or 1)
-    return State(state.step, state.weights | {"shrinkage": shrinkage}, state.training | memory)
+    scales = {"shrinkage": jnp.float32(config.model.shrinkage or 1)}
+    scales |= {"unit": jnp.float32(1)} if config.model.relative else {}
+    return State(state.step, state.weights | scales, state.training | memory)
 
 
 def step(
     key: Array, config: ConfigDict, state: State, images: Images, numbers: Array
 ) -> tuple[State, Losses]:
     model, memory, amount = config.model, state.training, state.weights["shrinkage"]
-    before = memory["residuals"][numbers]
-    cleaned = images - shrink(before, amount, model.penalty)
+    before, size_fn = memory["residuals"][numbers], partial(sizes, model, state.weights, images)
+    cleaned = images - shrink(before, amount, size_fn(before))
     residuals = images - autoencoder.reconstruct(config, descent.current(state)["network"], cleaned)
+    size, whole = size_fn(residuals), model.penalty == "l21"
 
     # Shrinking bounds an outlier's pull on the network, but in time it would still be learnt.
-    limit = jnp.maximum(0.9 * amount, _above_median(_size(residuals), _SUSPECT))
-    limit = limit if config.train.trim and model.penalty == "l21" else jnp.asarray(jnp.inf)
+    learnt = jnp.ones_like(images, bool)
+    if config.train.trim and whole:
+        limit = _above_median(size, _SUSPECT[model.relative])
+        learnt &= size <= (limit if model.relative else jnp.maximum(0.9 * amount, limit))
 
     def loss_fn(key: Array, params: Weights, both: Array) -> Losses:
-        images, cleaned = both[:, 0], both[:, 1]
-        regular = autoencoder.reconstruct(config, params, cleaned)
-        return {"loss": autoencoder.error(cleaned, regular) * (_size(images - regular) <= limit)}
+        given = wanted = both[:, 0]
+        if config.train.perturb and whole:
+            given, wanted = _perturbed(key, wanted)
+        regular = autoencoder.reconstruct(config, params, given)
+        return {"loss": autoencoder.error(wanted, regular) * both[:, 1, 0, 0, 0]}
 
-    both = jnp.stack([images, cleaned], axis=1)
+    both = jnp.stack([cleaned, learnt], axis=1)
     state, losses = descent.step_one(key, config.train, state, "network", both, loss_fn)
     # What neither L nor S explains, X - L - S. As X is fixed, L + S moves just as much as this.
-    left, left_before = (r - shrink(r, amount, model.penalty) for r in (residuals, before))
+    left, left_before = (r - shrink(r, amount, size_fn(r)) for r in (residuals, before))
     terms = jnp.stack([(x**2).mean() for x in (left, left - left_before, images + 1)])
     sums, ending = memory["sums"] + terms, (state.step + 1) % _ROUND == 0
     memory = {
@@ -109,10 +136,15 @@ def step(
         "tests": jnp.where(ending, jnp.sqrt(sums[:2] / (sums[2] + 1e-12)), memory["tests"]),
     }
     if model.shrinkage is None:
-        amount += 0.05 * (_unusual(residuals, model.penalty) - amount)
+        # From medians over the batch, which outliers hardly move.
+        unusual = _above_median(size, _OUTLYING[model.relative])
+        amount += 0.05 * ((unusual if whole else jnp.median(size.mean((1, 2, 3)))) - amount)
     tests = jnp.sqrt(terms[:2] / (terms[2] + 1e-12))
     losses |= {"shrinkage": amount, "unexplained": tests[0], "movement": tests[1]}
     weights = state.weights | {"shrinkage": amount}
+    if model.relative and whole:
+        ratio = (jnp.median(_rms(residuals)) + 1e-9) / (jnp.median(size) + 1e-9)
+        weights["unit"] = weights["unit"] * ratio**0.05
     return State(state.step + 1, weights, state.training | memory), losses
 
 
@@ -126,7 +158,8 @@ def split(config: ConfigDict, weights: Weights, images: Images) -> tuple[Array, 
     regular = sparse = jnp.zeros_like(images)
     for _ in range(2):
         regular = autoencoder.reconstruct(config, weights["network"], images - sparse)
-        sparse = shrink(images - regular, weights["shrinkage"], config.model.penalty)
+        size = sizes(config.model, weights, images, images - regular)
+        sparse = shrink(images - regular, weights["shrinkage"], size)
     return regular, sparse
 
 
@@ -135,14 +168,11 @@ def validate(key: Array, config: ConfigDict, weights: Weights, images: Images) -
     return autoencoder.error(images - sparse, regular)
 
 
-def score(
-    key: Array, config: ConfigDict, weights: Weights, images: Images, bounds: Bounds = None
-) -> Scores:
+def score(key: Array, config: ConfigDict, weights: Weights, images: Images, **known: Any) -> Scores:
     """`residual` is the size of X - L, which is above λ just where `l21` leaves an S."""
     regular, _ = split(config, weights, images)
-    return comparison.compare(
-        config.score, images, regular, bounds, residual=_size(images - regular)
-    )
+    size = _rms(sizes(config.model, weights, images, images - regular)).ravel()
+    return comparison.compare(config.score, images, regular, **known, residual=size)
 
 
 def pictures(key: Array, config: ConfigDict, weights: Weights, images: Images) -> Pictures:
@@ -162,15 +192,19 @@ def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int,
     return autoencoder.decode(config, weights["network"], codes, shape)
 
 
-def _size(residuals: Array) -> Array:
-    return jnp.sqrt((residuals**2).mean((1, 2, 3)))
+def _rms(values: Array) -> Array:
+    return jnp.sqrt((values**2).mean((1, 2, 3), keepdims=True))
 
 
-def _unusual(residuals: Array, penalty: str) -> Array:
-    """A λ that needs no labels, from medians over the batch, which outliers hardly move."""
-    if penalty == "l1":
-        return jnp.median(jnp.abs(residuals).mean((1, 2, 3)))
-    return _above_median(_size(residuals), _OUTLYING)
+def _perturbed(key: Array, images: Images) -> tuple[Images, Images]:
+    """The images moved by up to a pixel, with and without noise, lest they be learnt by heart."""
+    first, second = jax.random.split(key)
+    padded = jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
+    moved = jax.lax.dynamic_slice(
+        padded, (0, *jax.random.randint(first, (2,), 0, 3), 0), images.shape
+    )
+    noise = jax.random.normal(second, images.shape) * jnp.sqrt(images.var(0).mean())
+    return moved + _NOISE * noise, moved
 
 
 def _above_median(values: Array, deviations: float) -> Array:
@@ -188,7 +222,7 @@ METHOD = Method(
     rules=RULES,
     converged=converged,
     latent=Latent(encode, decode, generative=False),
-    robust=Robust(split, cutoff),
+    robust=Robust(split, cutoff, {"score.by": "residual"}),
     canvas=comparison.whole_image_canvas,
-    takes=("bounds", "count"),
+    takes=(*comparison.WHOLE_IMAGE_TAKES, "count"),
 )

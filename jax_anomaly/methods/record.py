@@ -83,11 +83,13 @@ class Latent(NamedTuple):
 class Robust(NamedTuple):
     """`split` gives images as their regular part L and their sparse part S.
 
-    `cutoff` is the λ above which a training image's default score makes it an outlier, if any.
+    `cutoff` is the λ above which a training image's score makes it an outlier, if any. That is its
+    score under the settings `ranking`.
     """
 
     split: Callable[[ConfigDict, Weights, Array], tuple[Array, Array]]
     cutoff: Callable[[ConfigDict, Weights], float | None]
+    ranking: dict[str, Any] | None = None
 
 
 class TrainingSet(NamedTuple):
@@ -147,6 +149,8 @@ class Method(Trainer):
         fit: the weights in closed form, in place of `init`, `step` and `validate`.
         takes: the further arguments that its functions want, of these:
             `bounds`: `score` gets the darkest and the brightest normal value around each pixel.
+            `usual`: `score` gets the median score that the normal images of its calibration have
+                when it gets 0 for this, as a yardstick.
             `excluded`: `score` gets (b, files) flags of the training files that each image must
                 not be compared with. Then no file is held out: calibration leaves out one by one.
             `textures`: `init` and `preview` get the images that `train.textures` names.

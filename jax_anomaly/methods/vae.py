@@ -1,5 +1,7 @@
 """A variational autoencoder (Kingma and Welling 2014)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -8,7 +10,6 @@ from ml_collections import ConfigDict
 from jax_anomaly.config import rules
 from jax_anomaly.methods import augment, autoencoder, comparison, descent
 from jax_anomaly.methods.record import (
-    Bounds,
     Images,
     Latent,
     Losses,
@@ -55,12 +56,10 @@ def validate(key: Array, config: ConfigDict, weights: Weights, images: Images) -
     return _losses(key, config, weights, images)[0]["loss"]
 
 
-def score(
-    key: Array, config: ConfigDict, weights: Weights, images: Images, bounds: Bounds = None
-) -> Scores:
+def score(key: Array, config: ConfigDict, weights: Weights, images: Images, **known: Any) -> Scores:
     """From the posterior's mean."""
     losses, rebuilt = _losses(None, config, weights, images)
-    return comparison.compare(config.score, images, rebuilt, bounds, elbo=losses["loss"])
+    return comparison.compare(config.score, images, rebuilt, **known, elbo=losses["loss"])
 
 
 def encode(config: ConfigDict, weights: Weights, images: Images) -> Array:
@@ -103,6 +102,6 @@ METHOD = Method(
     rules=RULES,
     latent=Latent(encode, autoencoder.decode, generative=True),
     canvas=comparison.whole_image_canvas,
-    takes=("bounds",),
+    takes=comparison.WHOLE_IMAGE_TAKES,
     augment=augment.apply,
 )

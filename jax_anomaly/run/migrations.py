@@ -38,7 +38,13 @@ _ADDED_TO_A_METHOD: dict[str, Json] = {
         "model.tiles": 256,
         "model.extractor": None,
     },
-    "rdae": {"threshold.trim": 3.5},
+    "rdae": {"threshold.trim": 3.5, "model.relative": False, "train.perturb": False},
+}
+_ADDED_TO_BINNING = {
+    "data.joint": False,
+    "data.slopes": False,
+    "data.correlation": (),
+    "model.passes": 2,
 }
 # A setting that a run has, and one that was added beside it, with its value.
 _ADDED_BESIDE = (("train.beta2", "train.optimizer", "adamw"), ("augment.gain", "augment.bias", 0.0))
@@ -60,7 +66,13 @@ def config(stored: Json) -> Json:
     beside = {key: value for old, key, value in _ADDED_BESIDE if old in stored}
     stored = beside | stored if stored["method"] in _OURS else stored
     if stored["method"] == methods.BINNING:
-        return stored
+        return _ADDED_TO_BINNING | stored
+    if (
+        stored["method"] == "rdae"
+        and stored["model.penalty"] == "l21"
+        and "model.relative" not in stored
+    ):
+        stored = stored | {"model.latent": stored["model.latent"] or 12}  # what none stood for
     return _ADDED_IN_FORMAT_2 | _ADDED_TO_A_METHOD.get(stored["method"], {}) | stored
 
 

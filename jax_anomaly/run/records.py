@@ -72,7 +72,7 @@ class Calibration:
         settings: the adjustable ones, by dotted key. They win over those of the training.
         chosen: whether the user gave the `images` to `calibrate`, so that `train` keeps to them.
         set_by, left_out: see `calibration.Calibrated`.
-        smallest_spot: see `calibration.smallest_spot`. It is 0 if that was not tested.
+        smallest_spot, reliably: see `calibration.smallest_spot`. A spot of 0 was not tested.
         known: the scores that `thresholds` follow from. Format 1 and a fixed threshold have none.
         updates: how many of those in `updates/` count.
     """
@@ -86,6 +86,7 @@ class Calibration:
     set_by: dict = field(default_factory=dict)
     left_out: dict = field(default_factory=dict)
     smallest_spot: float | None = 0.0
+    reliably: bool = True
     known: KnownScores | None = None
     updates: int = 0
 

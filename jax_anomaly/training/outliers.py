@@ -73,8 +73,8 @@ def _report_by_cutoff(
 ) -> None:
     from jax_anomaly.rendering import charts
 
-    usual = model.detector.settings.method.defaults(model.config.preset).score.by
-    detector, _ = detectors.load_detector(model.run, {"score.by": usual})
+    robust = model.detector.settings.method.robust
+    detector, _ = detectors.load_detector(model.run, robust and robust.ranking)
     own, others = (np.array([*_scores(detector, part).values()]) for part in (trained, held))
     if len(others) > 2:  # the network fits what it was trained on more closely
         others *= min(np.median(own) / max(np.median(others), 1e-12), 1)

@@ -17,7 +17,7 @@ def test_every_score_of_d_finds_other_digits(tmp_path):
     normal, new = IMAGES[:1400][LABELS[:1400] == 0], slice(1400, None)
     ja.train(normal, tmp_path / "run", config=SMALL | {"train.steps": 800})
     np.save(tmp_path / "normal.npy", normal)
-    for by, least in {"combined": 0.97, "drx": 0.8}.items():
+    for by, least in {"both": 0.97, "combined": 0.97, "drx": 0.8}.items():
         model = ja.calibrate(tmp_path / "run", tmp_path / "normal.npy", {"score.by": by})
         assert roc_auc_score(LABELS[new] != 0, model.predict(IMAGES[new]).score) > least
 

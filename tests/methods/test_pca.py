@@ -36,7 +36,7 @@ def rows(images):
 @pytest.mark.parametrize("side", [7, 48], ids=["covariance", "subspace iteration"])
 def test_pca_equals_scikit_learn(side, tmp_path):
     images = low_rank(130, side)
-    model, seen = fitted(images[:120], tmp_path)
+    model, seen = fitted(images[:120], tmp_path, **{"score.by": "error"})
     reference, new = PCA(4, svd_solver="full").fit(seen), images[120:]
     codes = reference.transform(rows(new))
     np.testing.assert_allclose(model.encode(new), codes, atol=2e-3)
@@ -48,7 +48,7 @@ def test_pca_equals_scikit_learn(side, tmp_path):
 
 def test_ppca_has_the_likelihood_and_posterior_of_its_gaussian(tmp_path):
     images = low_rank(130, 6)
-    model, seen = fitted(images[:120], tmp_path, "ppca")
+    model, seen = fitted(images[:120], tmp_path, "ppca", **{"score.by": "likelihood"})
     reference, new = PCA(4).fit(seen), rows(images[120:])
     shrink = (len(seen) - 1) / len(seen)  # scikit-learn's is unbiased, and ours the most likely
     covariance = shrink * reference.get_covariance()

@@ -29,7 +29,11 @@ def test_shrinking_minimises_the_penalised_distance(penalty, amount):
         return np.mean((s - residual.ravel()) ** 2) / 2 + amount * size(s)
 
     best = optimize.minimize(cost, np.zeros(4), method="Powell", tol=1e-10).x
-    np.testing.assert_allclose(rdae.shrink(residual, amount, penalty).ravel(), best, atol=1e-3)
+    model = Settings.resolve(
+        SMALL, {"model.penalty": penalty, "model.relative": False}
+    ).config.model
+    shrunk = rdae.shrink(residual, amount, rdae.sizes(model, {}, residual, residual))
+    np.testing.assert_allclose(shrunk.ravel(), best, atol=1e-3)
 
 
 def test_it_lists_the_outliers_of_a_folder_and_does_not_calibrate_on_them(tmp_path):
