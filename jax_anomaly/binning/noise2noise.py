@@ -31,19 +31,20 @@ def defaults(preset: str) -> ConfigDict:
     config = ConfigDict(type_safe=False)
     config.data = {"factor": 2, "size": 32, "pairs": "diagonal", "joint": True}
     config.data.update(lean=None, slopes=None, correlation=None)
-    config.model = {"widths": (32, 64), "blocks": 1, "dtype": "float32", "passes": None}
+    config.model = {"widths": (24, 48, 64), "blocks": 1, "dtype": "float32", "passes": None}
     config.train = {
         **descent.DEFAULTS,
         "optimizer": "muon",
         "steps": None,
-        "batch_size": 8,
+        "batch_size": 16,
+        "weight_decay": 0.1,
         "warmup_steps": 30,
-        "checkpoint_every": 2000,
+        "checkpoint_every": 1000,
     }
     if preset == "paper":
         config.data.update(size=128, lean=1.0, slopes=False, correlation=())
         config.model.update(widths=(64, 128, 256), blocks=2, dtype="bfloat16", passes=2)
-        config.train.update(descent.PLAIN_ADAM, steps=50_000)
+        config.train.update(descent.PLAIN_ADAM, steps=50_000, batch_size=8)
     return config
 
 
@@ -75,18 +76,17 @@ def check(config: ConfigDict) -> None:
 def suited(config: ConfigDict, pixels: int, ties: float, skew: float) -> dict[str, int | float]:
     """The settings that are `none` by default, from the number of binned pixels and their `Blocks`.
 
-    More steps would learn the noise by heart. A `lean` below 1 makes the target noisier, which
-    takes more data. From low counts, a network could read both halves out of their mixture, and
-    under skewed noise the slopes tell of the target's. On a large input, further passes would take
+    More steps gain little, and would learn the noise of a small input by heart. A `lean` below 1
+    takes more data, and from low counts a network could read both halves out of their mixture.
+    Under skewed noise the slopes tell of the target's. On a large input, further passes would take
     longer than training.
     """
     correlated = bool(config.data.correlation)
     is_plain = not correlated and ties < 0.1
-    lean = 0.4 if pixels > 400_000 else 0.6 if pixels > 50_000 else 1.0
     return {
         "model.passes": 8 if pixels <= 4_000_000 else 2,
-        "train.steps": min(max(round(0.9 * pixels**0.5), 10), 1200) * 10,
-        "data.lean": lean if correlated or is_plain else 1.0,
+        "train.steps": min(max(round(0.4 * pixels**0.5), 10), 380) * 10,
+        "data.lean": 0.3 if (correlated or is_plain) and pixels > 50_000 else 1.0,
         "data.slopes": is_plain and abs(skew) < 0.15 and config.data.pairs == "diagonal",
     }
 
@@ -132,11 +132,26 @@ def init(key: Array, config: ConfigDict, blocks: Array) -> State:
 
 
 def validate(key: Array, config: ConfigDict, weights: Weights, blocks: Array) -> Array:
-    """With the crop in any of its eight orientations."""
+    """With the crop in any of its eight orientations, and on any of the four grids of blocks.
+
+    Each grid gives the means other noise, which makes it four times as hard to learn by heart.
+    """
     split_key, turn_key = jax.random.split(key)
-    turns = jax.random.bernoulli(turn_key, shape=(3, len(blocks), 1, 1, 1))
-    given, target = pair(*halves(split_key, config.data, blocks), config.data.lean)
-    return ((_turned(config, weights, given, blocks, turns) - target) ** 2).mean((1, 2, 3))
+    flags = jax.random.bernoulli(turn_key, shape=(5, len(blocks), 1, 1, 1))
+    if not config.data.correlation:
+        pixels = unfold(blocks, 2)
+        for axis in (1, 2):
+            pixels = jnp.where(flags[2 + axis], jnp.roll(pixels, -1, axis), pixels)
+        blocks = fold(pixels, 2)
+    first, second = halves(split_key, config.data, blocks)
+    # Both ways in one step: most of the noise that the targets add to the gradient then cancels.
+    given, target = pair(
+        *(jnp.concatenate(two) for two in ((first, second), (second, first))), config.data.lean
+    )
+    blocks, turns = jnp.concatenate([blocks] * 2), jnp.concatenate([flags[:3]] * 2, axis=1)
+    errors = (_turned(config, weights, given, blocks, turns) - target) ** 2
+    # The last blocks may have wrapped around.
+    return errors[:, :-1, :-1].mean((1, 2, 3)).reshape(2, -1).mean(0)
 
 
 def binned(key: Array, config: ConfigDict, weights: Weights, blocks: Array) -> Array:

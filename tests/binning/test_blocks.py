@@ -130,7 +130,7 @@ def test_restraint_keeps_a_right_answer_and_undoes_changes_beyond_the_noise():
     assert ours < 1.15 * mean
 
 
-@pytest.mark.parametrize(("rate", "lean"), [(0.5, 1), (200, 0.4)])
+@pytest.mark.parametrize(("rate", "lean"), [(0.5, 1), (200, 0.3)])
 def test_low_counts_get_the_plain_halves(rate, lean):
     found = blocks.Blocks.of(np.random.default_rng(0).poisson(rate, (200, 200, 1)), 2)
     chosen = noise2noise.suited(binner.resolve({}), 10**6, found.ties(), found.skew())
