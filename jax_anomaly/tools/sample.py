@@ -38,10 +38,10 @@ def sample(
     if count < 1 or (steps is not None and steps < 1):
         raise UserError("--count and --steps must be at least 1")
     generate, batch = _generator(detector, steps, temperature), detector.batch_size
-    shown = []
+    key_of, shown = partial(jax.random.fold_in, jax.random.key(seed % 2**31)), []
     with results_folder(out, ["samples.png"]) as folder:
         for first in progress.bar(range(0, count, batch), "sampling", -(-count // batch), "batch"):
-            images = generate(jax.random.fold_in(jax.random.key(seed % 2**31), first))
+            images = generate(jax.vmap(key_of)(np.arange(first, first + batch)))
             for index, image in enumerate(np.asarray(images)[: count - first], first):
                 (folder / f"{index:04d}.png").write_bytes(png_bytes(panels.colour(image)))
                 if index < _SHOWN:
@@ -52,28 +52,30 @@ def sample(
 
 
 def _generator(detector: Detector, steps: int | None, temperature: float | None) -> Callable:
-    """A function from a key to a batch of images."""
+    """A function from keys to images, one for each, so that none depends on the batch's size."""
     settings, coder = detector.settings, Coder(detector)
-    name, latent, batch = settings.config.method, settings.method.latent, detector.batch_size
+    name, latent = settings.config.method, settings.method.latent
     if latent and latent.generative:
         spread = 1.0 if temperature is None else temperature
         if steps is not None:
             raise UserError(f"--steps is for diffusion: {name} takes --temperature")
         if not 0 <= spread <= 100:
             raise UserError(f"--temperature {spread:g} must be from 0 to 100")
-        return lambda key: coder.decode(spread * jax.random.normal(key, (batch, coder.dimensions)))
+        code_fn = jax.vmap(lambda key: spread * jax.random.normal(key, (coder.dimensions,)))
+        return lambda batch: coder.decode(code_fn(batch))
     if not settings.method.diffusion:
         raise UserError(f"{name} generates no images: that takes diffusion, or codes with a prior")
     if temperature is not None:
         raise UserError(f"--temperature is not for diffusion: {name} takes --steps")
     apply_fn, schedule, noise_fn, depth, _ = detector.diffusion
-    shape = (batch, *detector.input_format.shape)
+    shape = (1, *detector.input_format.shape)
 
     @jax.jit
+    @partial(jax.vmap, in_axes=(None, 0))
     def denoised(params: Any, key: Array) -> Any:
         start, reverse = jax.random.split(key)
         x, denoise_fn = noise_fn(start, shape, depth - 1), partial(apply_fn, params)
-        return diffusion.denoise(reverse, denoise_fn, x, schedule, noise_fn, depth, steps)
+        return diffusion.denoise(reverse, denoise_fn, x, schedule, noise_fn, depth, steps)[0]
 
     return partial(denoised, jax.device_put(detector.weights))
 

@@ -20,6 +20,10 @@ def test_samples_differ_and_repeat_with_the_seed(trained, tmp_path, cli):
     a, b = ([path.read_bytes() for path in sorted(tmp_path.glob(f"{n}/0*.png"))] for n in "ab")
     assert a == b
     assert len(set(a)) == 11
+    flags = "--count", 3, "--steps", 4, "--set", "score.batch_size=3"
+    assert cli("sample", trained, "--out", tmp_path / "c", *flags)[0] == 0
+    first, again = (np.asarray(Image.open(tmp_path / name / "0002.png"), int) for name in "ac")
+    np.testing.assert_allclose(again, first, atol=1)
 
 
 def test_the_animation_goes_into_noise_and_back(trained, washers, tmp_path, cli):
