@@ -16,7 +16,7 @@ from jax_anomaly.detection.thresholds import Thresholds, unit_of
 from jax_anomaly.errors import UserError
 from jax_anomaly.methods import augment
 from jax_anomaly.metrics.curves import Curve, conformal_threshold
-from jax_anomaly.metrics.outliers import outlying, robust_quantile
+from jax_anomaly.metrics.outliers import beyond_the_tail, outlying, robust_quantile
 from jax_anomaly.runtime import hosts, progress
 
 _PROBED = 12  # images
@@ -112,7 +112,8 @@ def measure_typical(
     found = measure(score_normal(detector, normal), sigmas)
     scores = found[detector.settings.maps.sigma].scores
     spec = detector.settings.thresholds
-    odd = outlying(scores, spec.trim or np.inf) & (scores > (spec.score_floor or -np.inf))
+    odd = (outlying if spec.robust else beyond_the_tail)(scores, spec.trim or np.inf)
+    odd &= scores > (spec.score_floor or -np.inf)
     left_out = {normal.samples[i].name: float(scores[i]) for i in np.argsort(-scores) if odd[i]}
     if left_out:
         kept = normal.at(np.flatnonzero(~odd))

@@ -26,6 +26,15 @@ def outlying(scores: np.ndarray, deviations: float = 3.5) -> np.ndarray:
     return odd
 
 
+def beyond_the_tail(scores: np.ndarray, deviations: float = 3.5) -> np.ndarray:
+    """`outlying`, except that up to one score in twenty is flagged only if twice as far out.
+
+    So few may well be the tail of the good ones, without which their quantile would be too low.
+    """
+    odd = outlying(scores, deviations)
+    return odd & outlying(scores, 2 * deviations) if odd.sum() <= -(-len(odd) // 20) else odd
+
+
 def robust_quantile(scores: np.ndarray, rate: float, trimmed: int = 0) -> float:
     """The score that the share `rate` would exceed, judging by the median and the spread alone.
 
