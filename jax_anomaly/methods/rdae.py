@@ -34,6 +34,7 @@ _MOST_VALUES = 2**29
 # and from where it is not learnt. Relative sizes have the shorter tail.
 _OUTLYING, _SUSPECT = {False: 4.0, True: 2.7}, {False: 3.0, True: 1.5}
 _LATENT = {"l21": 10, "l1": 48}  # too narrow to learn an outlier; wide enough for detail
+_PLAINEST = 0.65  # the least slope that counts, over the usual: blank images must be learnt too
 _NOISE = 0.8  # of `train.perturb`, over the deviation between images
 _ROUND = 100  # steps between the tests of convergence
 
@@ -78,8 +79,7 @@ def sizes(model: ConfigDict, weights: Weights, images: Images, residuals: Array)
         return jnp.abs(residuals)
     if not model.relative:
         return _rms(residuals)
-    slopes = jnp.sqrt(filters.squared_slope(filters.gaussian(images, 0.7)))
-    slope = slopes.mean((1, 2, 3), keepdims=True) + 0.01
+    slope = jnp.maximum(_slope(images), _PLAINEST * weights["slope"])
     return weights["unit"] * _rms(filters.gaussian(residuals, 1.0)) / slope
 
 
@@ -98,7 +98,7 @@ def init(key: Array, config: ConfigDict, images: Images, count: int) -> State:
         "tests": jnp.full(2, 1e9, jnp.float32),
     }
     scales = {"shrinkage": jnp.float32(config.model.shrinkage or 1)}
-    scales |= {"unit": jnp.float32(1)} if config.model.relative else {}
+    scales |= dict.fromkeys(("unit", "slope") * config.model.relative, jnp.float32(1))
     return State(state.step, state.weights | scales, state.training | memory)
 
 
@@ -145,6 +145,9 @@ def step(
     if model.relative and whole:
         ratio = (jnp.median(_rms(residuals)) + 1e-9) / (jnp.median(size) + 1e-9)
         weights["unit"] = weights["unit"] * ratio**0.05
+        weights["slope"] += (jnp.median(_slope(images)) - weights["slope"]) / jnp.minimum(
+            state.step + 1, 20
+        )
     return State(state.step + 1, weights, state.training | memory), losses
 
 
@@ -194,6 +197,11 @@ def decode(config: ConfigDict, weights: Weights, codes: Array, shape: tuple[int,
 
 def _rms(values: Array) -> Array:
     return jnp.sqrt((values**2).mean((1, 2, 3), keepdims=True))
+
+
+def _slope(images: Images) -> Array:
+    slopes = jnp.sqrt(filters.squared_slope(filters.gaussian(images, 0.7)))
+    return slopes.mean((1, 2, 3), keepdims=True) + 0.01
 
 
 def _perturbed(key: Array, images: Images) -> tuple[Images, Images]:
