@@ -72,10 +72,17 @@ class Blocks:
         return float(np.mean(np.abs(a - b - c + d) < 4 * _NOISE / 20))
 
     def skew(self) -> float:
-        """The skewness of the noise: 0 if Gaussian, and 1 / √n for counts of n."""
-        a, b, c, d = np.moveaxis(self.values, 2, 0)
-        product = (a - b - c + d) * (a + b - c - d) * (a - b + c - d)
-        return float(2 * product.mean(dtype=np.float64) / (4 * _NOISE) ** 3)
+        """How skewed the noise is: 0 if Gaussian, and about 1 / √n for counts of n.
+
+        It is the mean product of a block's three differences, each capped at its deviation so that
+        edges count for little. Clipping skews dark and bright blocks opposite ways, so those are
+        measured apart.
+        """
+        a, b, c, d = np.moveaxis(self.values / (4 * _NOISE), 2, 0)
+        across, down, along = (x.clip(-1, 1) for x in (a - b - c + d, a + b - c - d, a - b + c - d))
+        product, is_bright = across * down * along, a + b + c + d > 0
+        sums = (product.sum(dtype=np.float64, where=part) for part in (is_bright, ~is_bright))
+        return float(6.4 * sum(map(abs, sums)) / product.size)  # 2, times 3.2 for the caps
 
     def restrained(self, binned: np.ndarray) -> np.ndarray:
         """`binned`, drawn back to the plain mean wherever it is further from it than the noise is.

@@ -77,17 +77,18 @@ def suited(config: ConfigDict, pixels: int, ties: float, skew: float) -> dict[st
     """The settings that are `none` by default, from the number of binned pixels and their `Blocks`.
 
     More steps gain little, and would learn the noise of a small input by heart. A `lean` below 1
-    takes more data, and from low counts a network could read both halves out of their mixture.
-    Under skewed noise the slopes tell of the target's. On a large input, further passes would take
-    longer than training.
+    takes more data, and is exact only for Gaussian noise: the more skewed that is, the more the
+    input and the slopes tell of the target's, and from low counts a network could read both halves
+    out of their mixture. On a large input, further passes would take longer than training.
     """
     correlated = bool(config.data.correlation)
     is_plain = not correlated and ties < 0.1
+    lean = 0.7 if correlated else round(min(0.36 + 0.85 * skew, 1), 1) if is_plain else 1.0
     return {
         "model.passes": 8 if pixels <= 4_000_000 else 2,
         "train.steps": min(max(round(0.4 * pixels**0.5), 10), 380) * 10,
-        "data.lean": 0.3 if (correlated or is_plain) and pixels > 50_000 else 1.0,
-        "data.slopes": is_plain and abs(skew) < 0.15 and config.data.pairs == "diagonal",
+        "data.lean": float(lean) if pixels > 50_000 else 1.0,
+        "data.slopes": is_plain and skew < 0.15 and config.data.pairs == "diagonal",
     }
 
 

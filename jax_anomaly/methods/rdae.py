@@ -30,10 +30,11 @@ from jax_anomaly.methods.record import (
 )
 
 _MOST_VALUES = 2**29
-# In robust deviations above the median, by `model.relative`: from where an image is an outlier,
-# and from where it is not learnt. Relative sizes have the shorter tail.
-_OUTLYING, _SUSPECT = {False: 4.0, True: 2.7}, {False: 3.0, True: 1.5}
-_LATENT = {"l21": 10, "l1": 48}  # too narrow to learn an outlier; wide enough for detail
+_OUTLYING, _SUSPECT = 4.0, 3.0  # robust deviations above the median
+# The same for relative sizes, each with the share of images that may lie above it. Some sets have
+# a long tail of rare styles, so more than that share count only from `_PLAIN` deviations.
+_OUTLYING_RELATIVE, _SUSPECT_RELATIVE, _PLAIN = (2.7, 0.06), (1.5, 0.11), 7.0
+_LATENT = {"l21": 12, "l1": 48}  # too narrow to learn an outlier; wide enough for detail
 _PLAINEST = 0.65  # the least slope that counts, over the usual: blank images must be learnt too
 _NOISE = 0.8  # of `train.perturb`, over the deviation between images
 _ROUND = 100  # steps between the tests of convergence
@@ -43,12 +44,12 @@ def defaults(preset: str) -> ConfigDict:
     config = autoencoder.defaults()
     config.model.update(widths=(), hidden=(256,), latent=None, penalty="l21", shrinkage=None)
     config.model.relative = True
-    config.train.update(steps=4000, batch_size=64, weight_decay=1.0, ema=0.99)
+    config.train.update(steps=4000, batch_size=96, weight_decay=1.0, ema=0.99)
     config.train.update(tolerance=1e-5, trim=True, perturb=True)
     config.score.update(checkpoint="last")
     if preset == "paper":
         config.model.update(hidden=(400,), latent=200, relative=False)
-        config.train.update(descent.PLAIN_ADAM, learning_rate=1e-3, steps=20_000)
+        config.train.update(descent.PLAIN_ADAM, learning_rate=1e-3, steps=20_000, batch_size=64)
         config.train.update(tolerance=1e-7, trim=False, perturb=False)
         config.score.by = "residual"
     return config
@@ -114,8 +115,10 @@ def step(
     # Shrinking bounds an outlier's pull on the network, but in time it would still be learnt.
     learnt = jnp.ones_like(images, bool)
     if config.train.trim and whole:
-        limit = _above_median(size, _SUSPECT[model.relative])
-        learnt &= size <= (limit if model.relative else jnp.maximum(0.9 * amount, limit))
+        if model.relative:
+            learnt &= size <= _tail(size, *_SUSPECT_RELATIVE)
+        else:
+            learnt &= size <= jnp.maximum(0.9 * amount, _above_median(size, _SUSPECT))
 
     def loss_fn(key: Array, params: Weights, both: Array) -> Losses:
         given = wanted = both[:, 0]
@@ -137,7 +140,9 @@ def step(
     }
     if model.shrinkage is None:
         # From medians over the batch, which outliers hardly move.
-        unusual = _above_median(size, _OUTLYING[model.relative])
+        unusual = (
+            _tail(size, *_OUTLYING_RELATIVE) if model.relative else _above_median(size, _OUTLYING)
+        )
         amount += 0.05 * ((unusual if whole else jnp.median(size.mean((1, 2, 3)))) - amount)
     tests = jnp.sqrt(terms[:2] / (terms[2] + 1e-12))
     losses |= {"shrinkage": amount, "unexplained": tests[0], "movement": tests[1]}
@@ -145,9 +150,8 @@ def step(
     if model.relative and whole:
         ratio = (jnp.median(_rms(residuals)) + 1e-9) / (jnp.median(size) + 1e-9)
         weights["unit"] = weights["unit"] * ratio**0.05
-        weights["slope"] += (jnp.median(_slope(images)) - weights["slope"]) / jnp.minimum(
-            state.step + 1, 20
-        )
+        rate = 1 / jnp.minimum(state.step + 1, 20)
+        weights["slope"] += rate * (jnp.median(_slope(images)) - weights["slope"])
     return State(state.step + 1, weights, state.training | memory), losses
 
 
@@ -213,6 +217,11 @@ def _perturbed(key: Array, images: Images) -> tuple[Images, Images]:
     )
     noise = jax.random.normal(second, images.shape) * jnp.sqrt(images.var(0).mean())
     return moved + _NOISE * noise, moved
+
+
+def _tail(values: Array, deviations: float, share: float) -> Array:
+    near, far = (_above_median(values, count) for count in (deviations, _PLAIN))
+    return jnp.quantile(values, 1 - share).clip(near, far)
 
 
 def _above_median(values: Array, deviations: float) -> Array:

@@ -130,9 +130,9 @@ def test_restraint_keeps_a_right_answer_and_undoes_changes_beyond_the_noise():
     assert ours < 1.15 * mean
 
 
-@pytest.mark.parametrize(("rate", "lean"), [(0.5, 1), (200, 0.3)])
-def test_low_counts_get_the_plain_halves(rate, lean):
-    found = blocks.Blocks.of(np.random.default_rng(0).poisson(rate, (200, 200, 1)), 2)
+@pytest.mark.parametrize(("rate", "lean"), [(0.5, 1), (10, 0.6), (2000, 0.4)])
+def test_the_lower_the_counts_the_nearer_the_plain_halves(rate, lean):
+    found = blocks.Blocks.of(np.random.default_rng(0).poisson(rate, (800, 800, 1)), 2)
     chosen = noise2noise.suited(binner.resolve({}), 10**6, found.ties(), found.skew())
-    assert found.skew() == pytest.approx(rate**-0.5, abs=0.1)
-    assert (chosen["data.lean"], chosen["data.slopes"]) == (lean, lean < 1)
+    assert (chosen["data.lean"], chosen["data.slopes"]) == (lean, rate > 100)
+    assert found.skew() == pytest.approx(rate**-0.5, rel=0.25, abs=0.02)
