@@ -66,16 +66,17 @@ def alocc(path: str, train: TrainFn) -> None:
 def rdae(path: str, train: TrainFn) -> None:
     """4,859 of one digit and 265 others, fitted and scored together; an outlier has an S."""
     digits, rows = np.load(path), []
-    odd = np.arange(4859 + 265) >= 4859
 
-    def mixed(digit: int) -> np.ndarray:
+    def mixed(digit: int, others: int = 265) -> tuple[np.ndarray, np.ndarray]:
         x, usual = digits["x_train"], digits["y_train"] == digit
-        return np.concatenate(
-            [x[usual][:4859], np.random.default_rng(1).permutation(x[~usual])[:265]]
-        )
+        parts = x[usual][:4859], np.random.default_rng(1).permutation(x[~usual])[:others]
+        return np.concatenate(parts), np.arange(4859 + others) >= 4859
 
-    def row(name: str, digit: int, config: Any, shrinkage: float | None) -> list[Any]:
-        model, seconds = train(mixed(digit), config, {"model.shrinkage": shrinkage})
+    def row(
+        name: str, digit: int, config: Any, shrinkage: float | None, others: int = 265
+    ) -> list[Any]:
+        images, odd = mixed(digit, others)
+        model, seconds = train(images, config, {"model.shrinkage": shrinkage})
         record = json.loads((model.run.path / "outliers/outliers.json").read_text())
         listed = {one["path"] for one in record["outliers"]}
         flagged = [f"array[{index}]" in listed for index in range(len(odd))]
@@ -86,7 +87,9 @@ def rdae(path: str, train: TrainFn) -> None:
     rows += [row("default", digit, {"method": "rdae"}, None) for digit in range(10)]
     rows += [row("default", 4, {"method": "rdae"}, round(rows[4][3] * k, 3)) for k in (0.8, 1.25)]
     rows.append(row("784-400-200", 4, CONFIGS / "mnist_rdae.py", None))
-    flat = mixed(4).reshape(len(odd), -1)
+    rows += [row(f"default, {n} others", 4, {"method": "rdae"}, None, n) for n in (50, 850)]
+    images, odd = mixed(4)
+    flat = images.reshape(len(odd), -1)
     forest = Curve.exact(-IsolationForest(random_state=0).fit(flat).score_samples(flat), odd)
     rows.append(["isolation forest", 4, "best threshold", None, None, forest.best_f1()[0], None])
     print(markdown(["network", "digit", "λ is", "λ", "outliers", "F1", "seconds"], rows))

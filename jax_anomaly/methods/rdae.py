@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
@@ -37,6 +38,7 @@ _OUTLYING_RELATIVE, _SUSPECT_RELATIVE, _PLAIN = (2.7, 0.06), (1.5, 0.11), 7.0
 _LATENT = {"l21": 12, "l1": 48}  # too narrow to learn an outlier; wide enough for detail
 _PLAINEST = 0.65  # the least slope that counts, over the usual: blank images must be learnt too
 _NOISE = 0.8  # of `train.perturb`, over the deviation between images
+_FEWEST_STEPS = 1000  # that `train.epochs` leaves to a small set
 _ROUND = 100  # steps between the tests of convergence
 
 
@@ -45,12 +47,12 @@ def defaults(preset: str) -> ConfigDict:
     config.model.update(widths=(), hidden=(256,), latent=None, penalty="l21", shrinkage=None)
     config.model.relative = True
     config.train.update(steps=4000, batch_size=96, weight_decay=1.0, ema=0.99)
-    config.train.update(tolerance=1e-5, trim=True, perturb=True)
+    config.train.update(tolerance=1e-5, epochs=100, trim=True, perturb=True)
     config.score.update(checkpoint="last")
     if preset == "paper":
         config.model.update(hidden=(400,), latent=200, relative=False)
         config.train.update(descent.PLAIN_ADAM, learning_rate=1e-3, steps=20_000, batch_size=64)
-        config.train.update(tolerance=1e-7, trim=False, perturb=False)
+        config.train.update(tolerance=1e-7, epochs=None, trim=False, perturb=False)
         config.score.by = "residual"
     return config
 
@@ -59,6 +61,7 @@ RULES = {
     **autoencoder.RULES,
     **comparison.whole_image_rules("residual"),
     "model.latent": rules.optional(rules.WIDTH),
+    "train.epochs": rules.optional(rules.whole(1)),
     "model.penalty": rules.one_of("l21", "l1"),
     "model.shrinkage": rules.optional(rules.POSITIVE),
 }
@@ -156,8 +159,15 @@ def step(
 
 
 def converged(config: ConfigDict, state: State) -> Array:
-    """X - L - S is small, or L + S no longer moves, each relative to X."""
-    return state.training["tests"].min() < config.train.tolerance
+    """X - L - S is small or L + S no longer moves, relative to X; or the epochs are over."""
+    settings, count = config.train, len(state.training["residuals"])
+    settled = state.training["tests"].min() < settings.tolerance
+    if settings.epochs is None:
+        return settled
+    return settled | (
+        state.step
+        >= np.clip(settings.epochs * count // settings.batch_size, _FEWEST_STEPS, 2**31 - 1)
+    )
 
 
 def split(config: ConfigDict, weights: Weights, images: Images) -> tuple[Array, Array]:

@@ -38,7 +38,12 @@ _ADDED_TO_A_METHOD: dict[str, Json] = {
         "model.tiles": 256,
         "model.extractor": None,
     },
-    "rdae": {"threshold.trim": 3.5, "model.relative": False, "train.perturb": False},
+    "rdae": {
+        "threshold.trim": 3.5,
+        "model.relative": False,
+        "train.perturb": False,
+        "train.epochs": None,
+    },
 }
 _ADDED_TO_BINNING = {
     "data.joint": False,
@@ -67,12 +72,6 @@ def config(stored: Json) -> Json:
     stored = beside | stored if stored["method"] in _OURS else stored
     if stored["method"] == methods.BINNING:
         return _ADDED_TO_BINNING | stored
-    if (
-        stored["method"] == "rdae"
-        and stored["model.penalty"] == "l21"
-        and "model.relative" not in stored
-    ):
-        stored = stored | {"model.latent": stored["model.latent"] or 12}  # what none stood for
     return _ADDED_IN_FORMAT_2 | _ADDED_TO_A_METHOD.get(stored["method"], {}) | stored
 
 

@@ -96,6 +96,14 @@ def test_either_test_of_convergence_stops_it(changes, rounds):
     assert stopped == [rounds == 1, rounds is not None]
 
 
+@pytest.mark.parametrize(("count", "last"), [(4, 1000), (1920, 2000)])
+def test_it_stops_after_its_epochs_but_not_too_soon(count, last):
+    config = Settings.resolve(SMALL).config
+    state = rdae.init(jax.random.key(0), config, np.zeros((2, 8, 8, 1), "f"), count)
+    stopped = [bool(rdae.converged(config, state._replace(step=n))) for n in (last - 1, last)]
+    assert stopped == [False, True]
+
+
 def test_too_many_images_are_refused():
     with pytest.raises(ja.UserError, match=r"lower data\.size"):
         rdae.init(
