@@ -134,8 +134,8 @@ def _explain(record: Calibration, detector: Detector) -> None:
     spots = f"synthetic spots of {probes.CONTRAST:.0%} contrast"
     if record.smallest_spot is None:
         progress.note(
-            f"warning: this run is blind: it missed {spots}, even very large ones; "
-            "try another --method, or more normal images"
+            f"warning: this run is blind to {spots}, even very large ones; "
+            "if your defects are that faint, try another --method, or more normal images"
         )
     elif record.smallest_spot:
         unit = "mm" if detector.input_format.grid else "pixels"
