@@ -62,7 +62,7 @@ class State:
         """The calibration for these weights and settings, or `None` if that needs images scored."""
         stored, settings = self.stored, self.trained.settings
         if settings.thresholds.value is not None:
-            return self._record(Thresholds(settings.thresholds.value), self.images)
+            return self._fixed(settings.thresholds.value, self.images)
         if stored is None or stored.weights != self.checkpoint.id:
             return None
         before = detectors.load_settings(self.run)
@@ -83,7 +83,7 @@ class State:
         detector = trial or self.detector
         spec = detector.settings.thresholds
         if spec.value is not None:
-            return self._record(Thresholds(spec.value), images)
+            return self._fixed(spec.value, images)
         normal = normal or calibration_set.remembered(detector, images)
         found = calibration.calibrate(detector, normal)
         detector = replace(detector, usual=found.thresholds.usual)
@@ -139,6 +139,13 @@ class State:
     @property
     def _key(self) -> str:
         return feedback.key_of(self.checkpoint, self.updates)
+
+    def _fixed(self, value: float, images: ImageSet) -> Calibration:
+        """A fixed threshold, under which scores keep the yardstick that these weights have."""
+        stored = self.stored if self.stored and self.stored.weights == self.checkpoint.id else None
+        return self._record(
+            Thresholds(value, usual=stored.thresholds.usual if stored else 0), images
+        )
 
     def _record(self, thresholds: Thresholds, images: ImageSet) -> Calibration:
         own, step, weights = self.run.info().validation, self.checkpoint.step, self.checkpoint.id

@@ -26,12 +26,14 @@ def test_one_default_finds_a_small_spot_and_an_image_that_is_odd_all_over(tmp_pa
     assert model.predict(good).anomalous.mean() <= 0.15
 
 
-def test_examples_are_scored_with_the_yardstick_of_the_thresholds(tmp_path):
+def test_examples_and_fixed_thresholds_keep_the_yardstick_of_the_calibration(tmp_path):
     rng = np.random.default_rng(0)
     ja.train(washers(rng, 30), tmp_path, "pca")
     bad = synthetic.washer(rng, "rust", 64)[0]
     model = ja.update(tmp_path, bad=[bad])
     assert model.known.bad == pytest.approx(model.predict(bad).score)
+    fixed = ja.load(tmp_path, {"threshold.value": 0.1})
+    assert fixed.predict(bad).score == model.predict(bad).score
 
 
 def test_contrast_equals_scipy():
