@@ -175,8 +175,8 @@ def _network(opened: Sequence[Stack], run: paths.PathLike, config: ConfigDict) -
     }.items():
         progress.note(printable(f"warning: {name} has tags that are not kept: {', '.join(tags)}"))
     network = binner.obtain([part for stack in opened for part in _parts(stack)], run, config)
-    if not network.config.data.correlation and (odd := next(filter(_is_correlated, sample), None)):
-        progress.note(printable(f"warning: {odd.name} {_CORRELATED}"))
+    if not network.config.data.correlation and (odd := _correlated(sample)):
+        progress.note(printable(f"warning: {odd[0]} {_CORRELATED}"))
     return network
 
 
@@ -204,8 +204,12 @@ def _binned(network: binner.Binner, stack: Stack) -> Iterator[tuple[np.ndarray, 
         yield np.dstack(before), np.dstack(after)
 
 
-def _is_correlated(stack: Stack) -> bool:
-    return stack.lossy or blocks.looks_correlated(*stack.read([stack.shape[0] // 2]))
+def _correlated(sample: Sequence[Stack]) -> list[str]:
+    """The names of the lossy files, or else of those that look correlated if most of them do."""
+    if lossy := [stack.name for stack in sample if stack.lossy]:
+        return lossy
+    odd = [one.name for one in sample if blocks.looks_correlated(*one.read([one.shape[0] // 2]))]
+    return odd if 2 * len(odd) > len(sample) else []
 
 
 def _side_by_side(before: np.ndarray, after: np.ndarray, factor: int) -> np.ndarray:
