@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Array
 
 _LAGS, _TILE = 3, 16
-_FAR = np.arange(_LAGS, 7)  # the distances at which only the scene varies any further
+_FAR = range(_LAGS, 7)  # the distances at which only the scene varies any further
 _MOST_TILES = 48  # along each side
 _HIDDEN = 2.0  # how much rougher the binned image must be than the blocks' halves explain
 _PLATEAU = 2.0  # how much more than the noise explains, distant pixels of flat tiles may differ
@@ -102,7 +102,7 @@ def _of_one(blocks: np.ndarray) -> np.ndarray | None:
     if np.mean([*map(_kurtosis, (finest_band(grey), np.diff(grey, axis=1)))]) > _GAUSSIAN:
         return None
     lags = itertools.product(range(_LAGS), repeat=2)
-    covariances = [noise + slope * np.hypot(*lag) - _variogram(means, *lag) for lag in lags]
+    covariances = [noise + slope * np.hypot(y, x) - _variogram(means, y, x) for y, x in lags]
     deviations = np.sqrt(noise.diagonal())
     return np.reshape(covariances, (_LAGS, _LAGS, *noise.shape)) / np.outer(deviations, deviations)
 

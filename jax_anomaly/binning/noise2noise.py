@@ -146,9 +146,8 @@ def validate(key: Array, config: ConfigDict, weights: Weights, blocks: Array) ->
         blocks = fold(pixels, 2)
     first, second = halves(split_key, config.data, blocks)
     # Both ways in one step: most of the noise that the targets add to the gradient then cancels.
-    given, target = pair(
-        *(jnp.concatenate(two) for two in ((first, second), (second, first))), config.data.lean
-    )
+    first, second = jnp.concatenate([first, second]), jnp.concatenate([second, first])
+    given, target = pair(first, second, config.data.lean)
     blocks, turns = jnp.concatenate([blocks] * 2), jnp.concatenate([flags[:3]] * 2, axis=1)
     errors = (_turned(config, weights, given, blocks, turns) - target) ** 2
     # The last blocks may have wrapped around.
