@@ -64,10 +64,8 @@ def compare(
     method's `own`, each (b,), or `both`. That takes the method's `misfit` of each whole image,
     which is by default its root mean square error, and the `usual` misfit of normal images.
     """
-    by, own["error"] = (
-        settings.get("by", "peak"),
-        residuals.squared(images, reconstructions).mean((1, 2)),
-    )
+    by = settings.get("by", "peak")
+    own["error"] = residuals.squared(images, reconstructions).mean((1, 2))
     chosen = own[by][:, None, None] if by in own else None
     if by == "both":
         misfit = jnp.sqrt(own["error"]) if misfit is None else misfit
