@@ -26,7 +26,12 @@ def darker(images: Array, reconstructions: Array) -> Array:
 
 
 def nearest(images: Array, reconstructions: Array) -> Array:
-    """`squared`, for reconstructions whose edges may be a pixel out of place."""
+    """`squared`, for reconstructions whose edges may be a pixel out of place.
+
+    Under 48 x 48 pixels it is plain `squared`, since one pixel is much of a defect there.
+    """
+    if images.shape[1] * images.shape[2] < 48**2:
+        return squared(images, reconstructions)
     return (excess(images, reconstructions) ** 2).mean(-1)
 
 

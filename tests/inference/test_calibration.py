@@ -147,7 +147,7 @@ def test_it_tells_the_smallest_spot_that_it_finds_or_that_it_is_blind(
 ):
     ja.train(washers, tmp_path / "a", config=tiny_settings["pca"])
     assert "it reliably finds synthetic spots" in capsys.readouterr().err
-    ja.train(washers, tmp_path / "b", config=tiny_settings["pca"] | {"threshold.score_floor": 99})
+    ja.train(washers, tmp_path / "b", config=tiny_settings["pca"] | {"threshold.score_floor": 1e9})
     assert "this run is blind" in capsys.readouterr().err
 
 

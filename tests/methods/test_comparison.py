@@ -48,6 +48,6 @@ def test_contrast_equals_scipy():
 
 
 def test_an_edge_may_be_one_pixel_out_of_place_but_not_two():
-    edge = np.float32(np.indices((1, 8, 8, 1))[2] > 3)
+    edge = np.float32(np.indices((1, 64, 64, 1))[2] > 3)
     assert not residuals.nearest(np.roll(edge, 1, 2)[:, :, 2:], edge[:, :, 2:]).any()
-    assert residuals.nearest(np.roll(edge, 2, 2)[:, :, 2:], edge[:, :, 2:]).sum() == 8
+    assert residuals.nearest(np.roll(edge, 2, 2)[:, :, 2:], edge[:, :, 2:]).sum() == 64
