@@ -170,9 +170,8 @@ def _network(opened: Sequence[Stack], run: paths.PathLike, config: ConfigDict) -
     if not opened:
         raise UserError("there are no images to bin")
     sample = opened[:: math.ceil(len(opened) / _EXAMINED)]
-    for tags, name in {
-        stack.dropped: stack.name for stack in sample[::-1] if stack.dropped
-    }.items():
+    first_with = {stack.dropped: stack.name for stack in reversed(sample) if stack.dropped}
+    for tags, name in first_with.items():
         progress.note(printable(f"warning: {name} has tags that are not kept: {', '.join(tags)}"))
     network = binner.obtain([part for stack in opened for part in _parts(stack)], run, config)
     if not network.config.data.correlation and (odd := _correlated(sample)):
